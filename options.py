@@ -1,0 +1,185 @@
+"""Every option, declared once: a field here is a flag, its default, its help and its limits."""
+
+import math
+import operator
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Literal
+
+from errors import RunError
+
+ARITHMETIC = "arithmetic"
+# The built-in task brings these, wherever a flag does not say otherwise.
+ARITHMETIC_DEFAULTS = {"system_prompt": "Answer briefly.", "generate_max_len": 20, "actor_learning_rate": 1e-4}
+ARITHMETIC_STEPS = 30
+
+_LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+def _flag(group: str, default: Any, help: str, **limits: float) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "limits": limits})
+
+
+_model, _lora, _data, _reward, _sampling, _update, _engine, _output, _mode = (
+    partial(_flag, group)
+    for group in ("model", "LoRA", "data", "reward", "sampling", "update", "engine", "output", "mode")
+)
+
+
+@dataclass(kw_only=True)
+class Options:
+    """Train a LoRA adapter with GRPO. With no flags: SmolLM2-135M on a built-in arithmetic task."""
+
+    pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
+    dtype: Literal["auto", "bf16", "fp32"] = _model("auto", "auto is bf16 where the hardware has it, else fp32")
+    gradient_checkpointing: bool = _model(False, "recompute each layer in the backward pass: less memory, more time")
+    flash_attn: bool = _model(False, "use torch's FlashAttention kernels where the GPU has them")
+    adam_offload: bool = _model(False, "keep optimizer state off the GPU while the engine samples")
+    seed: int = _model(42, "seeds the adapter, the data order and every reply", at_least=0, below=2**32)
+
+    lora_rank: int = _lora(64, "rank of the adapter", at_least=1)
+    lora_alpha: float | None = _lora(None, "the adapter is scaled by alpha / rank (default: twice the rank)", above=0)
+    lora_dropout: float = _lora(0.0, "dropout on the adapter's input", at_least=0, below=1)
+    target_modules: tuple[str, ...] = _lora(
+        ("all-linear",), "suffixes (q_proj) or wildcards (model.layers.{*}.mlp.up_proj), by spaces or commas"
+    )
+    init_lora_weights: str = _lora(
+        "true", "true, false, gaussian, orthogonal, olora, pissa, pissa_niter_N, eva, corda or loftq"
+    )
+    pretrained_lora_path: str = _lora("", "start from this PEFT folder, Hub name, .safetensors, .bin or .pt file")
+    freeze_prefix: bool = _lora(False, "keep the vision tower frozen, which it always is")
+
+    prompt_data: str = _data(ARITHMETIC, "a file, a folder, a Hub NAME[:CONFIG], or the built-in task")
+    prompt_split: str = _data("train", "split to train on")
+    eval_data: tuple[str, ...] = _data((), "evaluation sets (default: the prompt data)")
+    eval_split: str = _data("test", "split to evaluate on")
+    input_key: str = _data("", "column of the prompt; dots reach nested fields (default: found by name)")
+    label_key: str = _data("", "column of the gold answer (default: found by name)")
+    images_key: str = _data("", "column of the images (default: found by name)")
+    system_prompt: str = _data("", "system message of every prompt, in place of the data's own")
+    max_samples: int | None = _data(None, "train on the first N rows only", at_least=1)
+    max_eval_samples: int | None = _data(None, "evaluate on the first N rows of each set only", at_least=1)
+    prompt_max_len: int = _data(2048, "drop prompts of more tokens than this, images included", at_least=1)
+    limit_mm_image_per_prompt: int | None = _data(None, "drop prompts with more images than this", at_least=0)
+    max_pixels: int | None = _data(None, "the model sees at most this many pixels of an image", at_least=4096)
+    no_shuffle: bool = _data(False, "take the prompts in the order of the file")
+
+    rewards: tuple[str, ...] = _reward(
+        (), "NAME[=WEIGHT] ..., where NAME is accuracy, format, brevity or FILE.py:FUNCTION (default: accuracy)"
+    )
+    reward_workers: int = _reward(32, "replies scored at once, each in a thread", at_least=1)
+    brevity_chars: int = _reward(200, "brevity is 1 up to this many characters", at_least=0)
+    overlong_buffer: bool = _reward(False, "DAPO's penalty, from 0 to -1 over the last tokens that a reply may use")
+    overlong_buffer_len: int | None = _reward(None, "how many tokens that is (default: a fifth)", at_least=1)
+
+    rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
+    n_samples_per_prompt: int = _sampling(8, "replies a prompt: the group that GRPO compares", at_least=2)
+    generate_max_len: int = _sampling(512, "most tokens a reply; 20 for the built-in task", at_least=1)
+    temperature: float = _sampling(1.0, "sampling temperature; log-probs use it too", above=0)
+    top_p: float = _sampling(1.0, "nucleus sampling; the bias below 1 is not corrected", above=0, at_most=1)
+    ignore_eos: bool = _sampling(False, "sample every training reply to full length, for benchmarks")
+    dynamic_sampling: bool = _sampling(False, "replace groups whose rewards are tied, as DAPO does")
+    dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement a step", at_least=1)
+
+    max_steps: int | None = _update(None, "stop after this many steps; 30 for the built-in task", at_least=1)
+    num_episodes: int | None = _update(None, "passes over the data (default: 1, unless --max_steps)", at_least=1)
+    train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
+    micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)
+    micro_train_tokens: int | None = _update(
+        None, "most tokens a forward pass (default: 1024 on a CPU, 4096 on a GPU, or twice the prompt)", at_least=1
+    )
+    max_epochs: int = _update(1, "times that a step's replies are trained on", at_least=1)
+    actor_learning_rate: float = _update(1e-5, "AdamW's rate; 1e-4 for the built-in task", at_least=0)
+    lr_warmup_ratio: float = _update(0.0, "share of the steps over which the rate rises", at_least=0, at_most=1)
+    lr_scheduler: Literal["constant", "cosine"] = _update("constant", "the rate after warm-up")
+    l2: float = _update(0.0, "AdamW's weight decay", at_least=0)
+    max_norm: float = _update(1.0, "clip the gradient to this norm", above=0)
+    eps_clip: float = _update(0.2, "PPO clips the ratio to 1 - this and 1 + this", above=0, below=1)
+    eps_clip_high: float | None = _update(None, "an upper clip of its own, as in DAPO", above=0)
+    advantage_estimator: Literal["group_norm", "group_mean"] = _update(
+        "group_norm", "group_mean does not divide by the standard deviation, as in Dr. GRPO"
+    )
+    loss_agg_mode: Literal["token-mean", "seq-mean-token-mean"] = _update(
+        "token-mean", "weigh all tokens alike, or all replies; --use_gspo defaults to the latter"
+    )
+    use_gspo: bool = _update(False, "clip one ratio a reply, as in GSPO")
+    use_kl_loss: bool = _update(False, "add a KL penalty towards the policy of step 0")
+    init_kl_coef: float = _update(0.01, "weight of that penalty", at_least=0)
+    kl_estimator: Literal["k2", "k3"] = _update("k3", "estimator of that penalty")
+
+    engine_type: Literal["auto", "builtin", "sglang"] = _engine("auto", "auto is SGLang on CUDA, where it can serve")
+    engine_tp_size: int = _engine(1, "ranks that share one SGLang server", at_least=1)
+    engine_mem_util: float | None = _engine(None, "share of a GPU for SGLang (default: 0.4)", above=0, below=1)
+    enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
+    engine_url: tuple[str, ...] = _engine((), "SGLang servers that you run; key from $SGLANG_ADMIN_API_KEY")
+    sync_method: Literal["merged", "adapter", "checkpoint"] = _engine(
+        "merged", "how weights reach the engine; --max_staleness and --engine_url default to adapter"
+    )
+    sync_interval: int = _engine(1, "sync every N steps", at_least=1)
+    max_staleness: int = _engine(0, "sample up to this many steps ahead of training", at_least=0)
+
+    save_path: str = _output("", "folder of the run (default: a new one under runs/)")
+    ckpt_path: str = _output("", "folder of the periodic checkpoints (default: --save_path)")
+    save_steps: int = _output(20, "checkpoint every N steps; 0 leaves only final_ckpt", at_least=0)
+    max_ckpt_num: int = _output(3, "periodic checkpoints kept", at_least=1)
+    load_checkpoint: bool = _output(False, "continue from the newest checkpoint, if there is one")
+    save_trajectories: bool = _output(False, "write every reply to trajectories/step<N>.jsonl")
+    eval_steps: int = _output(50, "evaluate at the start, every N steps and at the end; 0 never does", at_least=0)
+    eval_n_samples: int = _output(1, "replies a problem: one is greedy, several are sampled", at_least=1)
+    use_wandb: bool = _output(False, "log to Weights & Biases too; an API key may follow")
+    wandb_project: str = _output("lora-grpo", "W&B project")
+    wandb_run_name: str = _output("", "W&B run name")
+
+    mode: Literal["train", "bench", "export"] = _mode("train", "bench scores a run's checkpoints; export merges one")
+    bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
+
+    def __post_init__(self) -> None:
+        self._check_limits()
+        self.target_modules = tuple(" ".join(self.target_modules).replace(",", " ").split())
+        self.init_lora_weights = self.init_lora_weights.lower()
+        self.lora_alpha = self.lora_alpha or 2 * self.lora_rank
+        self.overlong_buffer_len = self.overlong_buffer_len or max(1, self.generate_max_len // 5)
+        self.train_batch_size = self.train_batch_size or self.rollout_batch_size * self.n_samples_per_prompt
+        if not (self.max_steps or self.num_episodes):
+            self.num_episodes = 1
+        self._check_combinations()
+
+    def _check_limits(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            for kind, limit in option.metadata["limits"].items():
+                if value is not None and not (math.isfinite(value) and _LIMITS[kind](value, limit)):
+                    raise RunError(
+                        f"--{option.name} is {value}, but must be {kind.replace('_', ' ')} {limit} "
+                        f"({option.metadata['help']})"
+                    )
+
+    def _check_combinations(self) -> None:
+        replies, remote = self.rollout_batch_size * self.n_samples_per_prompt, bool(self.engine_url)
+        refusals = {
+            f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
+            "(--rollout_batch_size x --n_samples_per_prompt)": replies % (self.train_batch_size or replies),
+            "--overlong_buffer_len is more than --generate_max_len": (
+                self.overlong_buffer and (self.overlong_buffer_len or 0) > self.generate_max_len
+            ),
+            "an engine that sleeps cannot sample ahead: drop --enable_engine_sleep or --max_staleness": (
+                self.enable_engine_sleep and self.max_staleness
+            ),
+            "servers at --engine_url are not ours to put to sleep: drop --enable_engine_sleep": (
+                remote and self.enable_engine_sleep
+            ),
+            "servers at --engine_url share no memory or disk with the trainer: use --sync_method adapter": (
+                remote and self.sync_method != "adapter"
+            ),
+            "--engine_url names SGLang servers: drop --engine_type builtin": remote and self.engine_type == "builtin",
+            "--engine_url takes addresses such as http://host:30000": (
+                not all(url.startswith(("http://", "https://")) for url in self.engine_url)
+            ),
+            "--pretrained_lora_path would overwrite --init_lora_weights: drop one": (
+                self.pretrained_lora_path and self.init_lora_weights != "true"
+            ),
+            "--load_checkpoint needs the --save_path to look in": self.load_checkpoint and not self.save_path,
+        }
+        for message, refused in refusals.items():
+            if refused:
+                raise RunError(message)

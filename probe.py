@@ -1,0 +1,123 @@
+"""Proof that the engine samples from the trainer's weights: once at start-up, then at every step.
+
+SGLang answers "success" to names that it does not know and loads some adapters wrongly, and a run
+that samples from the base model looks healthy. So only log-probs are believed.
+"""
+
+from dataclasses import replace
+
+import torch
+
+import fsdp
+import ranks
+from engine import Engine, Group, Request, Sampling
+from errors import RunError, notice
+from lora import Adapter
+from options import Options
+from prompts import Prompt
+from sync import Sync
+from trainer import Trainer
+
+# Many short, hot replies: few decoding steps, and unlikely tokens, whose log-probs move most.
+_SAMPLING = Sampling(n=8, max_tokens=4, temperature=2.0)
+_TRIES = 6
+
+
+class Probe:
+    def __init__(self, trainer: Trainer, engine: Engine, sync: Sync, opts: Options) -> None:
+        self._trainer, self._engine, self._sync, self._opts = trainer, engine, sync, opts
+        self._noise = 0.0  # the gap between engine and trainer when both have the same weights
+        self._warned = False
+
+    def prove(self, prompt: Prompt) -> None:
+        """Move one kind of projection at a time, and require every server to move as the trainer does."""
+        policy, real = self._trainer.policy, self._trainer.policy.adapter
+        self._sync.before_training()  # with sleep on, what is proved is a woken engine
+        self._noise, _ = self._compare(prompt, real)
+        if not self._noise <= (0.005 if self._engine.exact else 0.25):
+            raise RunError(
+                f"the engine does not have the trainer's weights: before any training, their log-probs differ by "
+                f"{self._noise:.3g}. It serves another model than {policy.base.name}, or lost part of it in a sync."
+            )
+        visible = max(8 * self._noise, 0.01 if self._engine.exact else 0.05)
+        # The built-in engine refuses unknown names itself, so one probe of all layers will do.
+        kinds = dict.fromkeys(layer.rpartition(".")[2] for layer in policy.layers) if self._engine.external else [""]
+        for kind in kinds:
+            size = 0.002 if self._engine.exact else 0.005
+            for _ in range(_TRIES):
+                gap, moved = self._compare(prompt, self._nudged(kind, size))
+                if moved >= visible:
+                    break
+                size *= min(8, max(2, 1.5 * visible / (moved + 1e-9)))
+            else:
+                notice(
+                    f"Warning: no probe of {kind or 'the adapter'} rose clearly above rounding, so its sync is unproven."
+                )
+            if not gap <= 2 * self._noise + (0.05 if self._engine.exact else 0.3) * max(moved, visible):
+                other = "merged" if self._opts.sync_method == "adapter" else "adapter"
+                raise RunError(
+                    f"the sync is broken for {kind or 'the adapted layers'}: a probe adapter moved the trainer's "
+                    f"log-probs by {moved:.3g}, and the engine's are {gap:.3g} away from them (rounding explains "
+                    f"{self._noise:.1g}). The engine does not know the names that it is sent, or applies them "
+                    f"wrongly. Try --sync_method {other} or --engine_type builtin."
+                )
+        notice(f"Sync proved: the engine follows a probe adapter (log-prob gap {self._noise:.1g}).")
+
+    def _nudged(self, kind: str, size: float) -> Adapter:
+        """The real adapter, with noise in B that moves each weight of one kind by about `size`."""
+        policy, generator = self._trainer.policy, torch.Generator().manual_seed(0)
+        adapter = dict(policy.adapter)
+        for layer in policy.layers:
+            if not kind or layer.endswith(f".{kind}"):
+                a, b = fsdp.whole(adapter[f"{layer}.lora_A.weight"]), adapter[f"{layer}.lora_B.weight"].detach()
+                gain = policy.settings.scale * a.square().sum(0).mean().sqrt().item()
+                noise = torch.randn(b.shape, generator=generator) * size / (gain or 1)
+                adapter[f"{layer}.lora_B.weight"] = b + fsdp.shard_like(noise, b)
+        return adapter
+
+    def _compare(self, prompt: Prompt, adapter: Adapter) -> tuple[float, float]:
+        """How far the worst server is from the trainer under `adapter`, and how far that is from the real one."""
+        real = self._trainer.policy.adapter
+        self._sync.send(adapter)
+        requests = [Request(prompt, 0, server) for server in range(self._engine.servers)]
+        self._engine.submit(requests, _SAMPLING)
+        mine = [request.replies.result() for request in requests]
+        groups = [Group(prompt, replies) for theirs in ranks.gather(mine) for replies in theirs]
+        logp, _ = self._trainer.score(groups, _SAMPLING.temperature, adapter)
+        before = logp if adapter is real else self._trainer.score(groups, _SAMPLING.temperature, real)[0]
+        gaps = (logp - _reported(groups)).abs().view(len(groups), -1).mean(1)
+        return gaps.max().item(), (logp - before).abs().mean().item()
+
+    def watch(self, groups: list[Group], metrics: dict[str, float], step: int) -> None:
+        """Warn when the gap grows, and stop when it means the wrong weights."""
+        opts = self._opts
+        if "sync/logprob_gap" not in metrics:
+            # Every group was tied or stale, so score one reply under the version that it names.
+            group = groups[step % len(groups)]
+            sample = [replace(group, replies=group.replies[:1])]
+            logp, entropy = self._trainer.score(sample, opts.temperature, self._sync.adapters[group.version])
+            metrics["sync/logprob_gap"] = (logp - _reported(sample)).abs().mean().item()
+            metrics.setdefault("actor/entropy", entropy.mean().item())
+            tokens = len(logp)
+        else:
+            tokens = sum(len(reply.ids) for group in groups for reply in group.replies)
+        gap = metrics["sync/logprob_gap"]
+        warn, stop = (0.002, 0.02) if self._engine.exact else (max(0.05, 3 * self._noise), max(0.3, 10 * self._noise))
+        slack = max(1, 1 / opts.temperature) * max(1, 4 / tokens**0.5)  # a mean of few tokens is noisy
+        rounds = not self._engine.exact and opts.sync_method != "adapter"
+        cause = (
+            "Rounding the merge to bf16 is the likely cause: use --sync_method adapter."
+            if rounds
+            else ("Check the engine's log for a failed sync, and that nothing else changes its weights.")
+        )
+        if not gap <= stop * slack:
+            raise RunError(
+                f"at step {step} the engine samples from the wrong weights: sync/logprob_gap is {gap:.3g}. {cause}"
+            )
+        if gap > warn * slack and not self._warned:
+            self._warned = True
+            notice(f"Warning: sync/logprob_gap has grown from {self._noise:.1g} to {gap:.2g}. {cause}")
+
+
+def _reported(groups: list[Group]) -> torch.Tensor:
+    return torch.tensor([logp for group in groups for reply in group.replies for logp in reply.logprobs])

@@ -1,0 +1,40 @@
+"""In place of SGLang's compiled kernels on a CPU: any name imports, and calling it is an error."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+
+
+def __getattr__(name: str) -> Callable[..., None]:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"sgl_kernel.{name} is not available on a CPU")
+
+    return missing
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _noise(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """32 random bits for each seed, position and column. Not the real hash, so a GPU draws other tokens."""
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    generators = [torch.Generator().manual_seed(hash(key) % 2**63) for key in keys]
+    return torch.stack([torch.randint(2**32, columns.shape, generator=generator) for generator in generators])
+
+
+def _unpinned(factory: Callable[..., torch.Tensor]) -> Any:
+    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+
+# The LoRA code asks for pinned memory, which torch refuses without an accelerator. torch must list
+# the real factories first, or `with torch.device("meta")` would miss them.
+torch.utils._device._device_constructors()
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda self: self  # type: ignore[method-assign, assignment, misc]
+
+# The Qwen-VL processor imports the Qwen3.5 model, which looks these up. Nothing here calls them.
+for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
+    torch.library.define(f"sgl_kernel::fused_{_name}_cpu", "() -> ()")

@@ -1,0 +1,218 @@
+"""Options to the parts of a run, cheapest checks first, so that a mistake costs seconds."""
+
+import importlib.util
+import math
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+import ckpt
+import evaluation
+import fsdp
+import lora
+import metrics
+import models
+import prompts
+import ranks
+import sglang_engine
+import sglang_server
+from ckpt import Checkpoint
+from engine import Engine
+from errors import RunError, notice
+from metrics import Log
+from models import Base
+from options import Options
+from probe import Probe
+from prompts import Prompts
+from rewards import Rewards
+from rollout import Rollout
+from sampler import BuiltinEngine
+from sync import Sync
+from trainer import Trainer
+
+
+@dataclass
+class Run:
+    opts: Options  # with every `auto` and default path filled in
+    done: int  # steps that an earlier launch trained
+    steps: int
+    rollout: Rollout
+    trainer: Trainer
+    sync: Sync
+    probe: Probe
+    log: Log
+    held_out: list[Prompts]
+    rewards: Rewards
+
+    def evaluate(self, step: int) -> list[evaluation.Result]:
+        stop_ids = self.trainer.policy.base.stop_ids
+        return evaluation.evaluate(self.rollout, self.held_out, self.rewards.weights, stop_ids, self.opts, step)
+
+
+@contextmanager
+def start(opts: Options) -> Iterator[Run]:
+    """A run whose engine is proved and serves the right weights. Leaving the block stops the engine."""
+    ranks.start()
+    opts = with_paths(opts)
+    settings = lora.Settings(
+        opts.lora_rank, opts.lora_alpha, opts.lora_dropout, opts.target_modules, opts.init_lora_weights
+    )
+    rewards = Rewards(opts.rewards or ["accuracy"], opts.brevity_chars)
+    if opts.use_wandb and not importlib.util.find_spec("wandb"):
+        raise RunError("--use_wandb needs the client: pip install wandb")
+    resumed = _checkpoint_to_continue(opts)
+    base = models.describe(opts)
+    train, held_out = prompts.load(opts, base.tokenizer, base.images)
+    if train.lightrft and not opts.rewards:
+        rewards = Rewards(specs := ("accuracy=0.9", "format=0.1"))
+        opts = replace(opts, rewards=specs)
+    _check_data(opts, base, rewards, train, held_out)
+    layers = lora.targets(base.skeleton(), settings)
+    if resumed:
+        resumed.check_fits(base, settings, layers)
+    opts = replace(
+        opts,
+        rewards=opts.rewards or ("accuracy",),
+        dtype="bf16" if base.dtype == torch.bfloat16 else "fp32",
+        engine_type="sglang" if _uses_sglang(opts, base, settings, layers) else "builtin",
+    )
+    _tune_for_device(opts)
+    notice(f"{base.name} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {opts.engine_type} engine")
+
+    with ExitStack() as stack:
+        if opts.mode == "train":
+            stack.enter_context(metrics.claim(Path(opts.save_path)))
+        trainer = _trainer(opts, base, settings, train, resumed)
+        ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
+        sglang = opts.engine_type == "sglang"
+        engine: Engine = (
+            sglang_engine.SglangEngine(base, opts) if sglang else BuiltinEngine(base, opts.max_staleness > 0)
+        )
+        stack.callback(engine.close)
+        sync = Sync(trainer.policy, engine, opts)
+        probe = Probe(trainer, engine, sync, opts)
+        probe.prove(train[train.indices[0] if train.first_with_image is None else train.first_with_image])
+        done = version = resumed.step if resumed else 0
+        lagging = resumed.tensors("engine") if resumed and opts.sync_interval > 1 else {}
+        if resumed and lagging and done - resumed.state["engine_version"] <= done % opts.sync_interval:
+            version = resumed.state["engine_version"]
+        sync.publish(version, trainer.policy.sharded(lagging) if version != done else None)
+        rollout = Rollout(engine, base, train, rewards, opts, resumed.state["data"] if resumed else None)
+        log = stack.enter_context(closing(Log(opts, None if opts.mode == "bench" else done + bool(resumed))))
+        a_pass = math.ceil(len(train.indices) / opts.rollout_batch_size)
+        steps = min(filter(None, (opts.max_steps, opts.num_episodes and opts.num_episodes * a_pass)))
+        yield Run(opts, done, steps, rollout, trainer, sync, probe, log, held_out, rewards)
+
+
+def with_paths(opts: Options) -> Options:
+    save_path = opts.save_path or ranks.gather(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")[0]
+    return replace(opts, save_path=save_path, ckpt_path=opts.ckpt_path or save_path)
+
+
+def newest_checkpoint(opts: Options) -> Checkpoint:
+    if not (found := ckpt.find(opts)):
+        raise RunError(f"--mode {opts.mode} found no checkpoint in {opts.ckpt_path}")
+    return found[-1]
+
+
+def _checkpoint_to_continue(opts: Options) -> Checkpoint | None:
+    newest = None
+    if opts.mode != "train":
+        newest = newest_checkpoint(opts)
+    elif opts.load_checkpoint:
+        newest = next(reversed(ckpt.find(opts)), None)
+        if not newest and (folder := ckpt.occupied(opts)):
+            raise RunError(f"{folder} cannot be resumed, and starting afresh would overwrite it: move it away")
+        notice(
+            f"Continuing from {newest.path}, after step {newest.step}"
+            if newest
+            else "No checkpoint yet: starting afresh"
+        )
+    elif ckpt.occupied(opts) or any(row["step"] for row in metrics.logged_rows(Path(opts.save_path))):
+        raise RunError(
+            f"{ckpt.occupied(opts) or opts.save_path} holds an earlier run's results. Continue it with "
+            "--load_checkpoint, or choose another --save_path and --ckpt_path."
+        )
+    if len(set(ranks.gather(newest and newest.step))) > 1:
+        raise RunError(f"the ranks see different checkpoints in {opts.ckpt_path}: it must be on a disk that all share")
+    return newest
+
+
+def _check_data(opts: Options, base: Base, rewards: Rewards, train: Prompts, held_out: list[Prompts]) -> None:
+    for data in (train, *held_out):
+        if data.missing_answer and "accuracy" in rewards.weights:
+            raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
+    context = getattr(base.config.get_text_config(), "max_position_embeddings", math.inf)
+    if opts.generate_max_len >= context:
+        raise RunError(f"--generate_max_len {opts.generate_max_len} leaves no room in the model's {context} positions")
+
+
+def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:
+    if opts.engine_url:
+        if settings.rewrites_base:
+            raise RunError(
+                f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
+                "only an adapter: choose another initialisation, or drop --engine_url"
+            )
+    elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
+        return False
+    elif reason := sglang_server.why_unavailable(base.config):
+        if opts.engine_type == "sglang":
+            raise RunError(f"{reason}: use --engine_type builtin")
+        notice(f"{reason}, so the built-in engine samples instead.")
+        return False
+    elif ranks.local_size() % opts.engine_tp_size:
+        raise RunError(f"--engine_tp_size {opts.engine_tp_size} must divide this machine's {ranks.local_size()} ranks")
+    if opts.sync_method == "adapter":
+        sglang_engine.check_adapter(layers)
+    return True
+
+
+def _tune_for_device(opts: Options) -> None:
+    on_gpu, own_sglang = ranks.device().type == "cuda", opts.engine_type == "sglang" and not opts.engine_url
+    has_flash = on_gpu and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= (8, 0)
+    if opts.flash_attn and has_flash:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # torch's next choice is FlashAttention
+    idle = {
+        "--flash_attn": opts.flash_attn and not has_flash,
+        "--adam_offload": opts.adam_offload and not on_gpu,
+        "--enable_engine_sleep": opts.enable_engine_sleep and not on_gpu,
+        "--engine_mem_util": opts.engine_mem_util and not (on_gpu and own_sglang),
+        "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
+    }
+    if flags := [flag for flag, unused in idle.items() if unused]:
+        notice(f"No gain from {', '.join(flags)} with this device, dtype and engine.")
+
+
+def _trainer(opts: Options, base: Base, settings: lora.Settings, train: Prompts, resumed: Checkpoint | None) -> Trainer:
+    torch.manual_seed(opts.seed)
+    start = None
+    if resumed:  # a run that stored no first adapter began at the bare base
+        start = resumed.tensors("start") or {name: t * (".lora_A." in name) for name, t in resumed.adapter().items()}
+    policy = fsdp.load_policy(
+        base,
+        settings,
+        warm_start="" if resumed else opts.pretrained_lora_path,
+        start=start,
+        calibration=_calibration(train, max(256, 2 * settings.rank)) if settings.calibrates and not resumed else (),
+        gradient_checkpointing=opts.gradient_checkpointing,
+    )
+    trainer = Trainer(policy, opts)
+    if resumed:
+        ckpt.restore(resumed, trainer)
+    return trainer
+
+
+def _calibration(train: Prompts, width: int, count: int = 16) -> list[torch.Tensor]:
+    """The text of the first training prompts, end to end, in rows wide enough to decompose."""
+    ids: list[int] = []
+    for index in train.indices:
+        if len(ids) < count * width:
+            ids += train[index].bare_ids
+    ids *= math.ceil(width / len(ids))
+    return list(torch.tensor(ids[: min(count, len(ids) // width) * width]).view(-1, 1, width))

@@ -1,0 +1,144 @@
+"""The trainer's weights to the engine, and the record of which version is live.
+
+`merged` sends W + scale * B @ A for the adapted layers, `checkpoint` sends the same through the
+disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded once: merging and
+unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
+"""
+
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import lora
+import ranks
+from engine import Engine
+from fsdp import Policy, whole
+from lora import Adapter
+from options import Options
+
+_BUCKET_BYTES = 256 * 2**20
+
+
+def base_name(name: str) -> str:
+    """PEFT moves an adapted layer's own weight one level down."""
+    return name.replace(".base_layer.", ".")
+
+
+class Sync:
+    def __init__(self, policy: Policy, engine: Engine, opts: Options) -> None:
+        self.version = 0  # steps trained into the live weights
+        self.adapters: dict[int, Adapter] = {}  # of every version that an untrained reply may name
+        self._policy, self._engine, self._opts = policy, engine, opts
+        self._has_base = engine.external and not policy.settings.rewrites_base
+        self._asleep = False
+        self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
+
+    def publish(self, version: int, adapter: Adapter | None = None) -> dict[str, float]:
+        """Make `adapter` the live version; by default, the trainer's own."""
+        lags = self._opts.max_staleness or self._opts.sync_interval > 1  # the trainer will move on meanwhile
+        self.adapters[version] = adapter or (self._policy.snapshot() if lags else self._policy.adapter)
+        self.adapters = dict(list(self.adapters.items())[-self._opts.max_staleness - 1 :])
+        cost = self.send(self.adapters[version])
+        self.version = version
+        return cost
+
+    def before_training(self) -> None:
+        """Take back whatever memory the engine can spare."""
+        opts = self._opts
+        if opts.enable_engine_sleep:
+            self._engine.sleep()
+            self._asleep, self._has_base = True, False
+        elif opts.sync_method != "adapter" and opts.sync_interval == 1 and not opts.max_staleness:
+            self._engine.discard({f"{layer}.weight" for layer in self._policy.layers})
+
+    def after_training(self, step: int) -> dict[str, float]:
+        if step % self._opts.sync_interval == 0:
+            return self.publish(step)
+        return self.send(self.adapters[self.version]) if self._asleep else {"sync/bytes": 0}
+
+    @contextmanager
+    def current(self, step: int) -> Iterator[None]:
+        """The trainer's own weights for a while, without changing what training samples from."""
+        if self.version != step:
+            self.send(self._policy.adapter)
+        yield
+        if self.version != step:
+            self.send(self.adapters[self.version])
+
+    @torch.no_grad()
+    def send(self, adapter: Adapter) -> dict[str, float]:
+        """When this returns, every server and shard serves `adapter`."""
+        engine, policy = self._engine, self._policy
+        self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
+        if self._asleep:  # the weights need room that only the trainer can make; the KV cache gets what is left
+            ranks.free_gpu_cache()
+            engine.wake("weights")
+        if self._opts.sync_method != "adapter":
+            self._send_weights(adapter)
+        else:
+            if not self._has_base:
+                self._send_weights(None)
+            halves = {name: whole(half).to(policy.base.dtype) for name, half in adapter.items()}
+            self._bytes += sum(half.nbytes for half in halves.values())
+            engine.load_adapter(halves, policy.settings.scale)
+            del halves
+        if self._asleep:
+            ranks.free_gpu_cache()
+            engine.wake("kv_cache")
+        self._asleep, self._has_base = False, True
+        return {"sync/bytes": self._bytes, "sync/kept": (self._kept / self._change).item() if self._change else 1.0}
+
+    def _send_weights(self, adapter: Adapter | None) -> None:
+        engine = self._engine
+        engine.begin_update()
+        ranks.barrier()
+        if self._opts.sync_method == "checkpoint":  # a folder for each machine, so no shared disk is needed
+            folder = Path(self._opts.save_path) / f".sync_{socket.gethostname()}_{ranks.rank() - ranks.local_rank()}"
+            writes = ranks.local_rank() == 0
+            if writes:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+            for number, bucket in enumerate(self._buckets(adapter)):
+                if writes:
+                    engine.write(bucket, folder / f"model-{number:05}.safetensors")
+                ranks.barrier()
+            engine.load_from_disk(folder)
+            ranks.barrier()
+            if writes:
+                shutil.rmtree(folder)
+        else:
+            for bucket in self._buckets(adapter):
+                engine.load_weights(bucket)
+        engine.end_update()
+
+    def _buckets(self, adapter: Adapter | None) -> Iterator[dict[str, Tensor]]:
+        """The adapted layers, and the rest too if the engine lacks it, gathered and merged one at a time."""
+        bucket: dict[str, Tensor] = {}
+        size = 0
+        for name, weight in self._policy.model.state_dict().items():
+            layer = name.removesuffix(".base_layer.weight")
+            if ".lora_" in name or (layer == name and self._has_base):
+                continue
+            weight = whole(weight)
+            if bucket and size + weight.nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = {}, 0
+            bucket[base_name(name)] = self._merged(weight, adapter, layer) if adapter and layer != name else weight
+            size += weight.nbytes
+            self._bytes += weight.nbytes
+        yield bucket
+
+    def _merged(self, weight: Tensor, adapter: Adapter, layer: str) -> Tensor:
+        a, b = map(whole, lora.pair(adapter, layer))
+        exact = weight.float().addmm(b, a, alpha=self._policy.settings.scale)
+        merged = exact.to(weight.dtype)
+        if merged is not exact:  # how much of the change is left, measured along the change
+            change = exact.sub_(weight)
+            self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
+            self._change = self._change + change.square().sum()
+        return merged
