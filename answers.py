@@ -61,6 +61,8 @@ def extract(response: str) -> str | None:
         return answer or None
     text = response.rpartition("</think>")[2].replace("\u2212", "-").replace("\u2013", "-").strip()
     *before, last = re.split(_STATED, text)
+    if choice := re.fullmatch(r"\(?([A-J])[.)] (?:(?!\b[A-J]\b).){1,60}", last.strip("* \n")):  # B. Paris
+        return choice.group(1)
     sentence = re.split(r"\.\s|\n", last.strip("* \n")[:_LONGEST])[0].strip()
     if before and sentence:
         if _is_formula(sentence) or not re.search(r"\d", sentence):

@@ -65,7 +65,7 @@ def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, 
     sizes = "x".join(str(getattr(config, key, 0)) for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
     blocks = sorted({int(number) for layer in layers for number in re.findall(r"\.(\d+)\.", layer)[:1]})
     return {
-        "--pretrain": f"{Path(base.name).resolve().name} ({config.model_type} {sizes})",  # its folder may move
+        "--pretrain": f"{config.model_type} {sizes}",
         "--lora_rank": settings.rank,
         "--lora_alpha": settings.scale * settings.rank,
         "--init_lora_weights": settings.init,
@@ -123,6 +123,7 @@ def save(trainer: Trainer, sync: Sync, position: Any, step: int, opts: Options, 
             "updates": max((int(state["step"]) for state in moments.values()), default=0),
             "engine_version": sync.version,
             "data": position,
+            "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
             "shape": _shape(policy.base, policy.settings, policy.layers),
         }
         partial = _fresh_partial(path)
@@ -169,6 +170,8 @@ def _fresh_partial(path: Path) -> Path:
 
 
 def _put_in_place(partial: Path, path: Path) -> None:
+    for file in partial.glob("*.safetensors"):
+        file.chmod(partial.stat().st_mode & 0o666)  # safetensors would let only their owner read them
     for file in [*partial.iterdir(), partial]:
         _flush(file)
     replaced = path.with_name(f"{path.name}.replaced")
@@ -199,7 +202,11 @@ def _rotate(newest: Path, step: int, keep: int) -> None:
 
 def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
     """Bring back the adapter and the optimizer."""
-    policy = trainer.policy
+    policy, saved = trainer.policy, checkpoint.state["base"]
+    if saved["fingerprint"] != policy.fingerprint:
+        raise RunError(
+            f"{checkpoint.path} was trained on {saved['name']}; --pretrain {policy.base.name} has other weights"
+        )
     policy.load(policy.sharded(checkpoint.adapter()))
     if checkpoint.state["updates"]:
         moments = {kind: policy.sharded(checkpoint.tensors(kind)) for kind in _MOMENTS}

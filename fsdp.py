@@ -5,6 +5,7 @@ the vision tower stay whole on every rank: they are frozen, FSDP2 would keep the
 for a whole pass anyway, and ranks do not have the same number of images to run the tower on.
 """
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Policy:
     settings: lora.Settings
     model: Any  # the transformers model, with PEFT's layers in it
     adapter: Adapter  # its trainable parameters, sharded
+    fingerprint: str  # of the base weights as they were read
     start: Adapter | None = None  # the adapter of step 0, unless that one changes nothing
 
     @property
@@ -95,21 +97,22 @@ def load_policy(
     gradient_checkpointing: bool = False,
 ) -> Policy:
     """`start` is the first adapter of the run that this one continues."""
+    fingerprint, moved = "", False
     if ranks.rank() == 0:
         model = base.weights()
+        fingerprint = _fingerprint(model)
         if start is None and (settings.rewrites_base or settings.calibrates):
             model.to(ranks.device())  # decompositions are slow on a CPU
         wrapped = lora.inject(model, settings, calibration=calibration, start=start)
         if warm_start:
             notice(lora.warm_start(wrapped, warm_start))
         notice(lora.summary(wrapped))
+        moved = any(half.any() for name, half in lora.parameters(model).items() if ".lora_B." in name)
     else:
         model = base.skeleton()
         lora.inject(model, lora.Settings(settings.rank, settings.alpha, settings.dropout, settings.targets))
     model.eval()
-    moved = ranks.gather(
-        ranks.rank() == 0 and any(w.any() for n, w in lora.parameters(model).items() if ".lora_B." in n)
-    )
+    fingerprint, moved = ranks.gather((fingerprint, moved))[0]
     for layer in lora.layers(model).values():
         layer.forward = partial(_lora_forward, layer)
     if base.shares_prompts:
@@ -124,9 +127,15 @@ def load_policy(
         for block in lora.blocks(model):
             block.training = True  # the block's flag alone: it turns on recomputation, and no dropout
     _shard(model, base.dtype)
-    policy = Policy(base, settings, model, lora.parameters(model))
-    policy.start = policy.snapshot() if moved[0] or settings.rewrites_base else None
+    policy = Policy(base, settings, model, lora.parameters(model), fingerprint)
+    policy.start = policy.snapshot() if moved or settings.rewrites_base else None
     return policy
+
+
+def _fingerprint(model: Any) -> str:
+    """Tells base models apart, whatever their names and dtypes, by the first numbers of every matrix."""
+    firsts = (weight.detach().flatten()[:16].bfloat16().tolist() for weight in model.parameters() if weight.dim() == 2)
+    return hashlib.sha256(repr(sorted(firsts)).encode()).hexdigest()[:16]
 
 
 def _shard(model: Any, dtype: torch.dtype) -> None:

@@ -22,7 +22,7 @@ import requests
 from errors import RunError, notice
 
 VERSION = "1.0.1"
-_START_SECONDS, _CALL_SECONDS = 1800, 600
+_START_SECONDS, _CALL_SECONDS, _HEALTH_SECONDS = 1800, 600, 30
 _TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME")
 
 
@@ -76,7 +76,7 @@ class Server:
     def healthy(self) -> bool:
         """Whether it has produced any token within about 20 seconds."""
         with self.lock, suppress(ServerError):
-            self.call("/health_generate", timeout=30)
+            self.call("/health_generate", timeout=_HEALTH_SECONDS)
             return True
         return False
 

@@ -50,6 +50,10 @@ class Images:
             pixels.size = type(pixels.size)(longest_edge=edge)
             pixels.do_image_splitting = pixels.do_image_splitting and edge > tile
             self._max_pixels = None
+        elif max_pixels and max_pixels < pixels.size["shortest_edge"]:
+            raise RunError(
+                f"--max_pixels is below the {pixels.size['shortest_edge']} that this model scales images up to"
+            )
 
     def render(self, messages: list[dict[str, Any]], count: int) -> str:
         """The chat as text, with an image wherever `<image>` stands, or before the first question."""
@@ -96,12 +100,13 @@ class Images:
         """A size that Qwen's processor will not round up past the cap."""
         if not self._max_pixels:
             return width, height
-        unit = self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
-        if max(1, round(width / unit)) * max(1, round(height / unit)) * unit**2 <= self._max_pixels:
+        pixels = self.processor.image_processor
+        if pixels.get_number_of_image_patches(height, width, {}) * pixels.patch_size**2 <= self._max_pixels:
             return width, height
-        scale, most = min(1, math.sqrt(self._max_pixels / (width * height))), self._max_pixels // unit**2
-        across, down = (max(1, min(most, int(side * scale / unit))) for side in (width, height))
-        return across * unit, down * unit
+        unit = pixels.patch_size * pixels.merge_size  # pixels along one token
+        tokens = self._max_pixels // unit**2
+        across = max(1, min(tokens, round(math.sqrt(tokens * width / height))))
+        return across * unit, tokens // across * unit
 
     def inputs(self, text: str, sources: list[Source]) -> Any:
         images = [[self.open(source) for source in sources]]

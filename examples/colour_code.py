@@ -1,7 +1,7 @@
 """Write a small task whose answer is only in the picture: python examples/colour_code.py FOLDER
 
-Every question is the same, and the colour of the shape decides the letter. The prompt does not say
-which colour is which, so a blind model scores a third at best. `colour_code.sh` trains on it.
+Every question is the same, and the colour of the shape decides the letter, so a model that does
+not look scores a third at best. `colour_code.sh` trains on it.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 _COLOURS = {"A": (220, 30, 30), "B": (30, 170, 50), "C": (30, 60, 220)}
-_QUESTION = "<image>Which code is this?\nA. A\nB. B\nC. C\nAnswer with the letter."
+_QUESTION = "<image>Which colour is the shape?\nA. red\nB. green\nC. blue\nAnswer with the letter."
 
 
 def _write(folder: Path) -> None:

@@ -1,0 +1,63 @@
+"""Under torchrun: train each job in turn on one real SGLang server a rank, with the fault that its name asks for."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import cli
+import ranks
+import sglang_engine
+import train_colocate
+from errors import RunError
+from sglang_server import OwnServer
+
+calls, loaded, servers, real_free = [], [], [], ranks.free_gpu_cache
+
+
+class Shared(OwnServer):
+    def call(self, path, body=None, timeout=600):
+        answer = super().call(path, body, timeout)
+        calls.append(" ".join([path, *(body or {}).get("tags", [])]))
+        if path == "/release_memory_occupation":  # a CPU frees nothing, so lose the weights on purpose
+            super().call("/weights_checker", {"action": "reset_tensors"})
+        if path == "/load_lora_adapter_from_tensors":
+            loaded.append(len(answer["loaded_adapters"]))
+        return answer
+
+    def stop(self):
+        pass
+
+
+def shared(*args):
+    servers.append(servers[0] if servers else Shared(*args))
+    return servers[0]
+
+
+def renamed(old, new):
+    return patch.object(sglang_engine, "published_name", lambda name: name.replace(old, new))
+
+
+FAULTS = {
+    "peft_names": renamed("model.layers", "base_model.model.model.layers"),
+    "no_o_proj": renamed("o_proj", "out_proj"),
+    "no_tower": patch.object(sglang_engine, "published_name", lambda name: name.replace(".language_model", "")),
+}
+sglang_engine.OwnServer = shared
+ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
+
+for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
+    opts, error = cli.parse(flags), ""
+    calls.clear()
+    loaded.clear()
+    with ExitStack() as stack:
+        if name in FAULTS:
+            stack.enter_context(FAULTS[name])
+        try:
+            train_colocate.main(opts)
+        except RunError as raised:
+            error = str(raised)
+    if ranks.rank() == 0:
+        Path(opts.save_path, "seen.json").write_text(json.dumps({"error": error, "calls": calls, "loaded": loaded}))
+ranks.stop()

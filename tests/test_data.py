@@ -1,0 +1,171 @@
+"""Data in the layouts and encodings that people have."""
+
+import csv
+import io
+import json
+
+import datasets
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from support import metrics, run, write_lines
+
+import datafiles
+import prompts
+from errors import RunError
+from options import Options
+from vision import Images
+
+PAIRS = [("Café, or tea?", "007"), ('Half of "1"?', "1/2"), ("Two\nlines?", "12")]
+CSV = 'question,answer\n"Café, or tea?",007\n"Half of ""1""?",1/2\n"Two\nlines?",12\n'
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+
+
+@pytest.fixture(scope="module")
+def load(llama):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    return lambda source, **options: prompts.load(Options(prompt_data=str(source), **options), tokenizer, None)
+
+
+def assert_pairs(data):
+    found = [(data[index].text, data[index].answer) for index in data.indices]
+    assert found == [(f"<bos>user: {question}<end>assistant: ", answer) for question, answer in PAIRS]
+
+
+def user(question):
+    return [{"role": "user", "content": question}]
+
+
+FILES = {
+    "clean.csv": CSV.encode(),
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "windows.CSV": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "title.csv": ("My problems, 2026\n,\n" + CSV.replace("question,answer", " Question ,ANSWER") + "\n,\n").encode(),
+    "semicolons.csv": 'sep=;\nquestion;answer;\nCafé, or tea?;007;\n"Half of ""1""?";1/2;\n"Two\nlines?";12;\n'.encode(),
+    "tabs.tsv": 'question\tanswer\nCafé, or tea?\t007\nHalf of "1"?\t1/2\n"Two\nlines?"\t12'.encode(),
+    "array.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "mixed.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)).replace('"12"', "12").encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(load, tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert_pairs(load(tmp_path / name)[0])
+
+
+@given(
+    st.lists(st.tuples(*[st.text('ab1,;" \né').map(lambda text: f"x{text}y")] * 2), min_size=1), st.sampled_from(",;\t")
+)
+def test_any_cells_survive_a_csv(tmp_path_factory, rows, delimiter):
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    with file.open("w", newline="") as handle:
+        csv.writer(handle, delimiter=delimiter).writerows([("question", "answer"), *rows])
+    assert [tuple(row.values()) for row in datafiles.read(str(file), "train", {"question", "answer"}).rows] == rows
+
+
+LAYOUTS = {
+    "verl": lambda q, a: {"prompt": user(q), "reward_model": {"style": "rule", "ground_truth": a}, "data_source": "x"},
+    "trl": lambda q, a: {"prompt": user([{"type": "text", "text": q}]), "solution": rf"So \boxed{{{a}}}."},
+    "gsm8k": lambda q, a: {"question": q, "answer": f"Working.\n#### {a}"},
+    "math": lambda q, a: {"problem": q, "solution": "long", "answer": a},
+    "chat": lambda q, a: {"messages": [*user(q), {"role": "assistant", "content": a}]},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("store", ["jsonl", "parquet", "disk"])
+def test_the_usual_layouts_need_no_flags(load, tmp_path, layout, store):
+    rows, folder = [LAYOUTS[layout](*pair) for pair in PAIRS], tmp_path / "my_set"
+    for split in ("train", "test"):
+        if store == "jsonl":
+            write_lines(folder / f"{split}.jsonl", rows)
+        elif store == "parquet":
+            (folder / "data").mkdir(parents=True, exist_ok=True)
+            datasets.Dataset.from_list(rows[:1]).to_parquet(folder / f"data/{split}-00000-of-00002.parquet")
+            datasets.Dataset.from_list(rows[1:]).to_parquet(folder / f"data/{split}-00001-of-00002.parquet")
+    if store == "disk":
+        datasets.DatasetDict(dict.fromkeys(("train", "test"), datasets.Dataset.from_list(rows))).save_to_disk(folder)
+    train, (held_out,) = load(folder)
+    assert_pairs(train)
+    assert_pairs(held_out)
+    assert held_out.name == "my_set"
+
+
+def test_a_hub_name_with_configs(load, tmp_path, monkeypatch):
+    """`datasets` reads a local copy of a Hub repository as it reads the Hub's."""
+    for config, rows in (("main", ROWS), ("socratic", ROWS[:1])):
+        write_lines(tmp_path / config / "train.jsonl", rows)
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}/train.jsonl\n" for name in ("socratic", "main"))
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    for name in ("load_dataset", "get_dataset_config_names"):
+        real = getattr(datasets, name)
+        monkeypatch.setattr(datasets, name, lambda path, *a, real=real: real({"team/sums": str(tmp_path)}[path], *a))
+    assert_pairs(load("team/sums")[0])
+    assert len(load("team/sums:socratic")[0].indices) == 1 and load("team/sums")[0].name == "sums"
+
+
+def test_images_as_bytes_stay_undecoded(model, tmp_path):
+    Image.new("RGB", (56, 112)).save(file := io.BytesIO(), "PNG")
+    data = datasets.Dataset.from_list(
+        [{"images": [{"bytes": file.getvalue(), "path": None}], "problem": "<image>x", "answer": "1"}]
+    )
+    data.cast_column("images", datasets.List(datasets.Image())).to_parquet(tmp_path / "train.parquet")
+    processor = transformers.AutoProcessor.from_pretrained(model("qwen2_5_vl"))
+    prompt = prompts.load(Options(prompt_data=str(tmp_path)), processor.tokenizer, Images(processor))[0][0]
+    assert prompt.images == [file.getvalue()] and len(prompt.ids) == len(prompt.bare_ids) + 2 * 4 - 1
+
+
+def test_dotted_keys_and_unclear_columns(load, tmp_path):
+    file = write_lines(tmp_path / "d.jsonl", [{"task": {"text": q}, "gold": {"value": a}} for q, a in PAIRS])
+    assert_pairs(load(file, input_key="task.text", label_key="gold.value")[0])
+    with pytest.raises(RunError, match="columns are: task, gold. Set --input_key"):
+        load(file)
+    with pytest.raises(RunError, match="no column gold.nope"):
+        load(file, input_key="task.text", label_key="gold.nope")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "question,answer\na,1\nb, c,2\n", "a.csv, line 3: 3 cells under 2"),
+        ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "a.csv, line 3: broken quotes"),
+        ("a.csv", "question,answer\na,1\nb,\n", "a.csv, line 3 has no answer"),
+        ("a.csv", "question;answer\na;1,500\n", "a.csv, line 2: .* ambiguous"),
+        ("a.csv", "question,answer,Answer\na,1,2\n", "two columns are named answer"),
+        ("a.csv", "question,gold\na,1\n", "columns are: question, gold. Set --label_key"),
+        ("a.csv", "", "no rows"),
+        ("a.jsonl", '{"question": "a", "answer": 0}\n\n{"question": "b"\n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"question": "a", "answer": 0}\n{"answer": 1}\n', "a.jsonl, line 2: the prompt"),
+        ("a.jsonl", '{"question": "a", "prompt": "b", "answer": 0}\n', "which column is the prompt"),
+        ("a.jsonl", json.dumps({"question": "a" * 3000, "answer": 0}), "no prompts are left; dropped 1"),
+        ("a.parquet", "not parquet", "cannot read .*a.parquet"),
+    ],
+)
+def test_broken_data_is_named_with_its_row(llama, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RunError, match=message):
+        run(llama, tmp_path / "run", f"--prompt_data {tmp_path / name} --rewards accuracy")
+
+
+def test_fewer_prompts_than_a_batch_train_without_an_evaluation_split(llama, tmp_path, capsys):
+    data = write_lines(tmp_path / "d.jsonl", ROWS[:2])
+    assert len(metrics(run(llama, tmp_path, f"--prompt_data {data} --eval_steps 1 --num_episodes 2"))) == 2
+    assert "No evaluation" in capsys.readouterr().out
+
+
+def test_the_built_in_task_never_trains_on_a_held_out_problem():
+    train, test = ({row["question"] for row in prompts.arithmetic(split).rows} for split in ("train", "test"))
+    assert len(test) >= 100 and not train & test
+
+
+@given(st.integers(1, 30), st.integers(1, 9))
+def test_each_pass_takes_every_row_once_from_any_position(rows, batch):
+    taken, position = [], 0
+    while (order := prompts.Order(list(range(rows)), 2, 0, True, position)).has_more():
+        taken += order.take(batch)
+        position = order.position
+    assert sorted(taken[:rows]) == sorted(taken[rows:]) == list(range(rows))

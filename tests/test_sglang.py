@@ -1,0 +1,121 @@
+"""The real SGLang server, colocated with two ranks. A server takes long to start, so jobs share it."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+import torch
+from support import (
+    ROOT,
+    SMALL,
+    assert_sampled_by_checkpoints,
+    flags,
+    metrics,
+    on_two_ranks,
+    plain_logprobs,
+    plain_model,
+    replies,
+    run,
+)
+from test_vision import picture_task, processor_output
+
+import sglang_engine
+from errors import RunError
+
+# In this order: the first starts the server with LoRA on, and a job that sleeps sends the whole base again.
+JOBS = {
+    "adapter": "--sync_method adapter --max_staleness 1 --max_steps 50 --actor_learning_rate 1e-3",
+    "q_and_v": "--sync_method adapter --target_modules q_proj v_proj layers.1.mlp.gate_proj",
+    "merged": "--max_samples 3 --eval_steps 2 --max_eval_samples 3",  # the same prompts after every sync
+    "resumed": "--max_steps 1",
+    "resumed again": "--load_checkpoint",
+    "checkpoint": "--sync_method checkpoint",
+    "merged_ahead": "--sync_method merged --max_staleness 1 --max_steps 4",
+    "pissa_adapter": "--sync_method adapter --init_lora_weights pissa",
+    "loftq_adapter": "--sync_method adapter --init_lora_weights loftq",
+    "sleep_adapter": "--enable_engine_sleep --sync_method adapter",
+    "sleep_checkpoint": "--enable_engine_sleep --sync_method checkpoint --sync_interval 2",
+    "sleep_merged": "--enable_engine_sleep --target_modules q_proj",
+    "restore": "--enable_engine_sleep --max_steps 1 --actor_learning_rate 0",
+    "peft_names": "",
+    "no_o_proj": "",
+}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, llama):
+    out = tmp_path_factory.mktemp("sglang")
+    jobs = {name: flags(llama, out / name.split()[0], f"--engine_type sglang {more}") for name, more in JOBS.items()}
+    on_two_ranks(out, jobs, "sglang_runs.py")
+    return out
+
+
+def seen(folder):
+    return json.loads((folder / "seen.json").read_text())
+
+
+@pytest.mark.parametrize("name", [name for name in list(JOBS)[:-3] if " " not in name])
+def test_the_engine_has_the_log_probs_of_the_saved_adapter(out, llama, name):
+    assert not seen(out / name)["error"]
+    assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 25, 50] if name == "adapter" else None)
+
+
+def test_fifty_adapter_syncs_keep_few_adapters_loaded(out):
+    loaded = seen(out / "adapter")["loaded"]
+    assert len(loaded) > 50 and max(loaded) <= 3
+    assert {row["rollout/staleness"] for row in metrics(out / "adapter")} == {0, 1}
+
+
+@pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
+def test_waking_goes_cache_then_weights_then_sync_then_kv(out, method):
+    calls = seen(out / f"sleep_{method}")["calls"]
+    last = calls[len(calls) - calls[::-1].index("/release_memory_occupation kv_cache weights") :]
+    assert last[:2] == ["free and meet", "/resume_memory_occupation weights"]
+    assert last[-2:] == ["free and meet", "/resume_memory_occupation kv_cache"]
+    assert any(call.startswith("/update_weights") for call in last) and "/generate" not in last
+
+
+@pytest.mark.parametrize(("name", "kind"), [("peft_names", "q_proj"), ("no_o_proj", "o_proj")])
+def test_broken_names_stop_the_run_before_its_first_step(out, name, kind):
+    assert f"the sync is broken for {kind}" in seen(out / name)["error"] and not (out / name / "metrics.jsonl").exists()
+
+
+def test_one_projection_left_out_is_caught_in_bf16(model, tmp_path, monkeypatch):
+    """The kinds before it pass, so rounding alone does not trip the probe."""
+    monkeypatch.setattr(sglang_engine, "published_name", lambda name: name.replace("down_proj", "down"))
+    with pytest.raises(RunError, match="the sync is broken for down_proj"):
+        run(model("qwen2"), tmp_path, "--engine_type sglang --bf16")
+
+
+def assert_follows_with_images(model, out, pictures):
+    policy, pixels = plain_model(model, out / "global_step2_lora"), processor_output(model, pictures)
+    for reply in replies(out, 3):
+        found = plain_logprobs(policy, reply, pixels=pixels(reply))
+        torch.testing.assert_close(torch.tensor(reply["logprobs"]), found.detach(), rtol=0, atol=1e-3)
+    assert all(row["sync/logprob_gap"] < 1e-3 < row["actor/grad_norm"] for row in metrics(out))
+
+
+def test_a_vision_model_wakes_with_its_tower(model, tmp_path):
+    more = f"--engine_type sglang --engine_tp_size 2 --enable_engine_sleep --prompt_data {picture_task(tmp_path)}"
+    extra = {"adapter": "--sync_method adapter", "checkpoint": "--sync_method checkpoint", "merged": "", "no_tower": ""}
+    jobs = {name: flags(model("qwen2_5_vl"), tmp_path / name, f"{more} {extra[name]}") for name in extra}
+    on_two_ranks(tmp_path, jobs, "sglang_runs.py")
+    for name in ("adapter", "checkpoint", "merged"):
+        assert_follows_with_images(model("qwen2_5_vl"), tmp_path / name, tmp_path)
+    assert not (tmp_path / "no_tower/metrics.jsonl").exists() and seen(tmp_path / "no_tower")["error"]
+
+
+def test_the_7b_launcher_runs_a_tiny_model_on_two_ranks_with_one_server(model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {"MODEL": model("qwen2_5_vl"), "DATA": picture_task(tmp_path), "GPUS_PER_NODE": 2, "MASTER_PORT": port}
+    small = f"{SMALL} --engine_type sglang --train_batch_size 6 --save_path {tmp_path}/run".split()
+    command = [ROOT / "scripts/run_grpo_geo3k_lora_qwen2.5_vl_7b.sh", *small]
+    result = subprocess.run(
+        command, env=os.environ | {k: str(v) for k, v in env.items()}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-5000:]
+    assert_follows_with_images(model("qwen2_5_vl"), tmp_path / "run", tmp_path)
+    assert [file.name for file in tmp_path.glob("run/sglang*")] == ["sglang_rank0.log"]

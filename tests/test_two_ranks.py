@@ -1,0 +1,97 @@
+"""Real FSDP2 ranks over gloo. One torchrun trains every job; each test reads some of the results."""
+
+import shutil
+
+import pytest
+from support import (
+    ONE_GRADIENT,
+    adapter,
+    assert_close,
+    assert_plain_gradient,
+    assert_sampled_by_checkpoints,
+    flags,
+    metrics,
+    on_two_ranks,
+    replies,
+    run,
+    stored,
+    write_lines,
+)
+from test_vision import picture_task, processor_output
+
+INITS = ["true", "False", "gaussian", "orthogonal", "OLoRA", "pissa", "pissa_niter_3", "eva", "corda", "loftq"]
+SAME_RUN = "--use_kl_loss --train_batch_size 6 --eval_steps 2 --max_eval_samples 5 --eval_n_samples 4"
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, model, llama):
+    out = tmp_path_factory.mktemp("two")
+    five = write_lines(out / "five.jsonl", [{"question": "q" * (i + 1), "tied": i == 2} for i in range(5)])
+    one = write_lines(out / "one.jsonl", [{"question": f"q{i}", "tied": i > 0} for i in range(3)])
+    more = {
+        "same": SAME_RUN,
+        "half": f"{SAME_RUN} --max_steps 2",
+        "five": f"{ONE_GRADIENT} --prompt_data {five} --rollout_batch_size 5 --micro_train_batch_size 3",
+        "one": f"{ONE_GRADIENT} --prompt_data {one} --use_gspo --gradient_checkpointing",
+        "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload",
+        "thin": "--lora_rank 1",
+        "adapter": "--sync_method adapter --enable_engine_sleep",
+        "checkpoint": "--sync_method checkpoint",
+        "ahead": "--max_staleness 2 --max_steps 6",
+    }
+    jobs = {name: flags(llama, out / name, extra) for name, extra in more.items()}
+    jobs["sliding"] = flags(model("sliding"), out / "sliding", ONE_GRADIENT)
+    jobs["vision"] = flags(model("qwen3_vl"), out / "vision", f"{ONE_GRADIENT} --prompt_data {picture_task(out)}")
+    for init in INITS:
+        more = f"--init_lora_weights {init} --use_kl_loss"
+        jobs[init] = flags(llama, out / init, more)
+        jobs[f"{init} begun"] = flags(llama, out / f"{init}_resumed", f"{more} --max_steps 1")
+        jobs[f"{init} resumed"] = flags(llama, out / f"{init}_resumed", f"{more} --load_checkpoint")
+    on_two_ranks(out, jobs)
+    return out
+
+
+def test_one_rank_and_two_give_the_same_run(out, llama, tmp_path):
+    alone = run(llama, tmp_path, SAME_RUN)
+    assert [r["response_ids"] for r in replies(alone, 3)] == [r["response_ids"] for r in replies(out / "same", 3)]
+    assert_close(adapter(out / "same"), adapter(alone))
+    for one, two in zip(metrics(alone), metrics(out / "same"), strict=True):
+        tags = [tag for tag in one if not tag.startswith("time/")]
+        assert [two[tag] for tag in tags] == pytest.approx([one[tag] for tag in tags], rel=1e-3, abs=1e-5)
+
+
+def test_two_ranks_resume_on_one(out, llama, tmp_path):
+    resumed = run(llama, shutil.copytree(out / "half", tmp_path / "run"), f"{SAME_RUN} --load_checkpoint")
+    assert_close(adapter(resumed), adapter(out / "same"))
+
+
+def test_uneven_work_gives_the_plain_gradient(out, llama, model):
+    assert_plain_gradient(llama, out / "five")
+    assert_plain_gradient(llama, out / "one", per_reply=True)  # the second rank has nothing to do
+    assert_plain_gradient(model("sliding"), out / "sliding")
+    assert_plain_gradient(model("qwen3_vl"), out / "vision", processor_output(model("qwen3_vl"), out))
+
+
+def test_bf16_with_tied_embeddings_trains_an_fp32_adapter(out, llama):
+    for name, tensor in adapter(out / "bf16").items():
+        assert tensor.dtype.itemsize == 4 and tensor.any(), name
+    assert all(0.5 < row["sync/kept"] < 1.1 and 0 < row["sync/logprob_gap"] < 0.05 for row in metrics(out / "bf16"))
+
+
+@pytest.mark.parametrize("name", ["same", "thin", "adapter", "checkpoint", "ahead"])
+def test_saved_adapters_give_the_engines_log_probs(out, llama, name):
+    assert_sampled_by_checkpoints(llama, out / name)
+
+
+def test_staleness_is_bounded(out):
+    assert [row["rollout/staleness"] for row in metrics(out / "ahead")] == [0, 1, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("init", INITS)
+def test_every_initialisation_trains_saves_and_resumes(out, llama, init):
+    assert_sampled_by_checkpoints(llama, out / init)
+    assert_close(adapter(out / init), adapter(out / init, "global_step3_lora"), 0)
+    assert_close(adapter(out / f"{init}_resumed"), adapter(out / init), 0)
+    assert_close(stored(out / f"{init}_resumed", "exp_avg_sq"), stored(out / init, "exp_avg_sq"), 0)
+    kl = [row["actor/kl"] for row in metrics(out / f"{init}_resumed")]
+    assert kl[0] < 1e-9 < kl[1] and kl == [row["actor/kl"] for row in metrics(out / init)]
