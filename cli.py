@@ -49,7 +49,8 @@ def parse(argv: Sequence[str] | None = None) -> Options:
     given = vars(namespace)
     _drop_lightrft_flags(given)
     values = _defaults(given) | given
-    return Options(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    values.update({name: tuple(value) for name, value in values.items() if isinstance(value, list)})
+    return Options(**values)
 
 
 def _parser() -> _Parser:

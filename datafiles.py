@@ -141,7 +141,8 @@ def _csv_rows(file: Path, text: str, headers: Collection[str], table: Table) -> 
     table.decimal_commas = delimiter == ";"
     body = io.StringIO(text.split("\n", skipped)[-1])
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    names, line = [], skipped + 1
+    names: list[str] = []
+    line = skipped + 1
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]

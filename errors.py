@@ -17,7 +17,8 @@ class RunError(Exception):
 
 def notice(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(message, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a console may lack a reply's characters
+        print(message.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def first_line(error: BaseException) -> str:

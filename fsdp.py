@@ -118,9 +118,7 @@ def load_policy(
     if base.shares_prompts:
         logprobs.share_prompts(model)
     else:
-        notice(
-            f"{base.name} takes the plain path, with a prompt computed once a reply: {logprobs.why_not_shared(base.config)}."
-        )
+        notice(f"{base.name} takes the plain path, which shares no prompt: {logprobs.why_not_shared(base.config)}.")
     if gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()

@@ -157,11 +157,12 @@ def inject(
         raise LoraError(f"{settings.init} needs calibration batches")
     original = {name: model.get_submodule(name).weight.detach().clone() for name in names if settings.carves_base}
 
-    def run(module: Any, ids: Tensor) -> None:
-        module(input_ids=ids, use_cache=False)
+    def run(module: Any, *batches: Tensor) -> None:
+        for ids in batches:
+            module(input_ids=ids.to(model.device), use_cache=False)
 
     if config.init_lora_weights == "corda":
-        preprocess_corda(model, config, run_model=lambda: [run(model, ids.to(model.device)) for ids in calibration])
+        preprocess_corda(model, config, run_model=lambda: run(model, *calibration))
     wrapped = peft.get_peft_model(model, config)
     if config.init_lora_weights == "eva":
         peft.initialize_lora_eva_weights(

@@ -92,8 +92,9 @@ class Log:
         self._durations = [*self._durations[-4:], metrics["time/step"]]
         left = timedelta(seconds=round(sum(self._durations) / len(self._durations) * (steps - step)))
         notice(
-            f"step {step}/{steps}  reward {metrics['rollout/reward']:.3f}  length {metrics['rollout/response_len']:.1f}  "
-            f"tied {metrics['rollout/tied_groups']:.0%}  gap {metrics['sync/logprob_gap']:.0e}  "
+            f"step {step}/{steps}  reward {metrics['rollout/reward']:.3f}"
+            f"  length {metrics['rollout/response_len']:.1f}"
+            f"  tied {metrics['rollout/tied_groups']:.0%}  gap {metrics['sync/logprob_gap']:.0e}  "
             f"{metrics['time/step']:.1f} s  about {left} left"
         )
 

@@ -50,9 +50,7 @@ class Probe:
                     break
                 size *= min(8, max(2, 1.5 * visible / (moved + 1e-9)))
             else:
-                notice(
-                    f"Warning: no probe of {kind or 'the adapter'} rose clearly above rounding, so its sync is unproven."
-                )
+                notice(f"Warning: no probe of {kind or 'the adapter'} rose above rounding, so its sync is unproven.")
             if not gap <= 2 * self._noise + (0.05 if self._engine.exact else 0.3) * max(moved, visible):
                 other = "merged" if self._opts.sync_method == "adapter" else "adapter"
                 raise RunError(

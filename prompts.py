@@ -190,7 +190,8 @@ def _messages(prompt: Any, system: str) -> tuple[list[dict[str, Any]], list[Any]
         prompt = [{"role": "user", "content": "" if prompt is None else str(prompt)}]
     else:
         raise ValueError("a prompt must be text, or a list of messages with a role and a content")
-    messages, inline = [], []
+    messages: list[dict[str, Any]] = []
+    inline: list[Any] = []
     for message in prompt:
         content = message.get("content") or ""
         if isinstance(content, list):
@@ -200,7 +201,7 @@ def _messages(prompt: Any, system: str) -> tuple[list[dict[str, Any]], list[Any]
             )
             content = "".join("<image>" if part in pictures else part["text"] for part in content)
         if not (system and message["role"] == "system"):
-            messages.append({"role": message["role"], "content": str(content)})
+            messages.append({"role": message["role"], "content": str(content).replace("\u00a0", " ")})
     return [{"role": "system", "content": system}] * bool(system) + messages, inline
 
 

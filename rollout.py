@@ -30,7 +30,7 @@ _PATIENCE = 3  # bad steps in a row before a warning
 
 @dataclass
 class Batch:
-    """Groups on their way. `mine` maps a place in the batch to its request, and to one future for each reply's score."""
+    """Groups on their way. `mine` maps a place in the batch to its request and its replies' scores to come."""
 
     rows: list[int]
     version: int
@@ -149,8 +149,9 @@ class Rollout:
         self._warn(
             "cut",
             cut > 0.5 and not self._opts.ignore_eos,
-            f"most replies have been cut off at {self._opts.generate_max_len} tokens for {_PATIENCE} steps, and a reply "
-            "that is cut off before its answer earns nothing. Raise --generate_max_len, or ask for less in --system_prompt.",
+            f"most replies have been cut off at {self._opts.generate_max_len} tokens for {_PATIENCE} steps, and one "
+            "that is cut off before its answer earns nothing. Raise --generate_max_len, or ask for less in "
+            "--system_prompt.",
         )
         return metrics
 

@@ -89,6 +89,7 @@ class SglangEngine:
         self._closed = threading.Event()
         self._adapters: dict[str, dict[str, Any]] = {}  # how to load each one that is in use
         self._live: str | None = None
+        self._updating = False
         self.exact = base.dtype == torch.float32
         try:
             if self._remote and ranks.rank() == 0:
@@ -211,11 +212,10 @@ class SglangEngine:
         # Each shard reads the copy on its own rank's GPU. `shared` must live until the server is done.
         shared = [(published_name(name), weight.clone()) for name, weight in weights.items()]
         handles = ranks.gather(_by_reference(shared))[ranks.rank() :][: self._shards]
-        self._call("/begin_weight_update", {}, wait=False)
-        self._call(
-            "/update_weights_from_tensor", {"serialized_named_tensors": handles, "flush_cache": False}, wait=False
-        )
-        self._call("/end_weight_update", {})
+        if not self._updating:  # one session for all buckets: the halves of a fused weight must share one
+            self._updating = True
+            self._call("/begin_weight_update", {})
+        self._call("/update_weights_from_tensor", {"serialized_named_tensors": handles, "flush_cache": False})
 
     def write(self, weights: dict[str, Tensor], file: Path) -> None:
         save_file({published_name(name): weight.to("cpu", copy=True) for name, weight in weights.items()}, file)
@@ -224,6 +224,9 @@ class SglangEngine:
         self._call("/update_weights_from_disk", {"model_path": str(folder.resolve()), "flush_cache": False})
 
     def end_update(self) -> None:
+        if self._updating:
+            self._updating = False
+            self._call("/end_weight_update", {})
         self._call("/flush_cache?timeout=60", {})
 
     def load_adapter(self, adapter: Adapter, scale: float) -> None:
@@ -274,7 +277,7 @@ class SglangEngine:
         pass
 
     def sleep(self) -> None:
-        self._call("/flush_cache?timeout=60", {}, wait=False)  # waits for a health check's token
+        self._call("/flush_cache?timeout=60", {})  # waits for a health check's token
         self._call("/release_memory_occupation", {"tags": ["kv_cache", "weights"]})
 
     def wake(self, part: str) -> None:
@@ -288,14 +291,13 @@ class SglangEngine:
                     self._unload(host, host.adapters, timeout=5)
             host.server.stop()
 
-    def _call(self, path: str, body: dict[str, Any], wait: bool = True) -> None:
+    def _call(self, path: str, body: dict[str, Any]) -> None:
         for host in self._hosts:
             with host.server.lock:
                 if host.down:
                     raise host.down
                 host.server.call(path, body)
-        if wait:
-            ranks.barrier()
+        ranks.barrier()
 
 
 def _flags(base: Base, opts: Options) -> list[str]:

@@ -121,7 +121,7 @@ class Images:
             slots = ids == model.config.image_token_id
             if (grid := inputs.get("image_grid_thw")) is not None:
                 output = core.get_image_features(pixels, grid, return_dict=True)
-                positions = core.get_rope_index(ids, mm_token_type_ids=slots.int(), image_grid_thw=grid)[0][:, 0]
+                positions = core.get_rope_index(ids, mm_token_type_ids=slots.int(), image_grid_thw=grid)[0][:, 0].cpu()
             else:
                 output = core.get_image_features(pixels, inputs.get("pixel_attention_mask"), return_dict=True)
             deep = [torch.cat(list(layer)) for layer in getattr(output, "deepstack_features", None) or []]

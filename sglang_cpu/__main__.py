@@ -20,4 +20,5 @@ if __name__ == "__main__":
     os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(str(cores[i % len(cores)]) for i in range(shards)))
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", PYTHONPATH=os.pathsep.join(filter(None, paths)))
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")  # seeded sampling would be compiled
+    os.environ.update(SGLANG_NCCL_SO_PATH=os.devnull)  # finding the NCCL of a CUDA torch, shards would try to use it
     os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *_FLAGS.split(), *sys.argv[1:]])

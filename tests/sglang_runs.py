@@ -26,6 +26,10 @@ class Shared(OwnServer):
             loaded.append(len(answer["loaded_adapters"]))
         return answer
 
+    def wait_until_ready(self):
+        if len(servers) == 1:
+            super().wait_until_ready()
+
     def stop(self):
         pass
 

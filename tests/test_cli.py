@@ -108,7 +108,8 @@ def test_a_lightrft_launch_line_runs_and_its_wandb_key_stays_secret(model, tmp_p
     key, out = "0123456789abcdef" * 2 + "01234567", tmp_path / "run"
     line = f"""--pretrain {model("qwen2_5_vl")} --prompt_data {tmp_path} --save_path {out} --ckpt_path {out} --fsdp --bf16
         --zero_stage 3 --apply_chat_template --rm_use_engine --mixed_mm_data --reward_pretrain {{}} --save_trajectories
-        --print_replay_buffer_stats --micro_rollout_batch_size 8 --micro_train_batch_size 4 --train_batch_size 8
+        --print_replay_buffer_stats --micro_rollout_batch_size 8 --micro_train_batch_size 4
+        --train_batch_size 8
         --rollout_batch_size 2 --advantage_estimator group_norm --max_epochs 1 --num_episodes 1 --generate_max_len 8
         --use_kl_loss --kl_estimator k3 --input_key prompt --images_key images --label_key label --eval_split test
         --flash_attn --gradient_checkpointing --engine_mem_util 0.6 --enable_engine_sleep --l2 1.0e-2 --freeze_prefix

@@ -41,10 +41,11 @@ def user(question):
 FILES = {
     "clean.csv": CSV.encode(),
     "bom.csv": CSV.encode("utf-8-sig"),
+    "no_break_spaces.csv": CSV.replace(" ", "\u00a0").encode(),
     "utf16.csv": CSV.encode("utf-16"),
     "windows.CSV": CSV.replace("\n", "\r\n").encode("cp1252"),
     "title.csv": ("My problems, 2026\n,\n" + CSV.replace("question,answer", " Question ,ANSWER") + "\n,\n").encode(),
-    "semicolons.csv": 'sep=;\nquestion;answer;\nCafé, or tea?;007;\n"Half of ""1""?";1/2;\n"Two\nlines?";12;\n'.encode(),
+    "excel.csv": 'sep=;\nquestion;answer;\nCafé, or tea?;007;\n"Half of ""1""?";1/2;\n"Two\nlines?";12;\n'.encode(),
     "tabs.tsv": 'question\tanswer\nCafé, or tea?\t007\nHalf of "1"?\t1/2\n"Two\nlines?"\t12'.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode("utf-16"),
     "mixed.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)).replace('"12"', "12").encode("utf-8-sig"),

@@ -38,3 +38,6 @@ torch.Tensor.pin_memory = lambda self: self  # type: ignore[method-assign, assig
 # The Qwen-VL processor imports the Qwen3.5 model, which looks these up. Nothing here calls them.
 for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
     torch.library.define(f"sgl_kernel::fused_{_name}_cpu", "() -> ()")
+
+# A CUDA build of torch answers "cuda" here even without a GPU, and going to sleep would then crash.
+torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]

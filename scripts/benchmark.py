@@ -1,0 +1,278 @@
+"""Step time and peak memory beside TRL's GRPOTrainer, on the same work, in one run.
+
+    pip install trl matplotlib
+    python scripts/benchmark.py [WORK ...] [--gsm8k FOLDER] [--geo3k FOLDER]
+
+Each side runs in a process of its own, one after the other. docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+_ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(_ROOT))
+_TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_REPLIES, _RANK, _TILE = 8, 64, 512
+
+
+@dataclass(frozen=True)
+class _Work:
+    prompts: int
+    tokens: int  # of a reply
+    trl_micro_batch: int  # replies a pass: TRL's fastest; see --trl_micro_batch
+    model: str = _TEXT
+    natural: bool = False  # replies end when the model ends them
+    examples: int = 0  # worked problems before the question
+
+
+_WORKS = {
+    "gsm8k": _Work(4, 64, 8),
+    "geo3k": _Work(2, 32, 8, _VISION),
+    "natural": _Work(4, 256, 2, natural=True),
+    "long_prompt": _Work(1, 64, 1, examples=5),
+    "long_reply": _Work(2, 512, 2),
+}
+
+
+def _reward(response: str, answer: str = "", row: Any = None) -> float:
+    """Arbitrary, so that no group is tied and neither side can skip one."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """One step's problems. Every step repeats them, so all steps are the same work."""
+    import datafiles
+
+    rows = datafiles.read(args.geo3k if work.model == _VISION else args.gsm8k, "train").rows
+    if work.model == _VISION:
+        return [{"prompt": rows[i]["problem"], "image": rows[i]["images"][0]["bytes"]} for i in range(work.prompts)]
+    shown = "".join(f"{rows[-i]['question']}\n{rows[-i]['answer']}\n\n" for i in range(1, work.examples + 1))
+    return [{"prompt": shown + rows[i]["question"]} for i in range(work.prompts)]
+
+
+def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    import base64
+
+    rows = _rows(work, args)
+    for row in rows:
+        if "image" in row:
+            row["image"] = "data:image/png;base64," + base64.b64encode(row["image"]).decode()
+    (folder / "data.json").write_text(json.dumps(rows))
+    flags = f"""--pretrain {work.model} --prompt_data {folder}/data.json --save_path {folder}/run --no_shuffle
+        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {_REPLIES} --actor_learning_rate 1e-6
+        --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.steps + 1}
+        --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
+        {"" if work.natural else "--ignore_eos"} {args.flags}"""
+    import cli
+    import train_colocate
+
+    train_colocate.main(cli.parse(flags.split()))
+    steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
+    return {
+        "seconds": fmean(step["time/step"] for step in steps[1:]),
+        "prompt": fmean(len(reply["prompt_ids"]) for reply in last),
+        "reply": fmean(step["rollout/response_len"] for step in steps[1:]),
+        "steps": steps,
+    }
+
+
+def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    import io
+
+    import datasets
+    import peft
+    import torch
+    import transformers
+    import trl
+    from PIL import Image
+
+    rows: list[dict[str, Any]] = []
+    for row in _rows(work, args):
+        rows.append({"prompt": [{"role": "user", "content": row["prompt"].replace("<image>", "")}]})
+        rows[-1] |= {"image": Image.open(io.BytesIO(row["image"])).convert("RGB")} if "image" in row else {}
+    processor = transformers.AutoProcessor.from_pretrained(work.model)
+    if work.model == _VISION:
+        processor.image_processor.do_image_splitting = False
+        processor.image_processor.size = type(processor.image_processor.size)(longest_edge=_TILE)
+    micro, ends = args.trl_micro_batch or work.trl_micro_batch, []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    config = trl.GRPOConfig(
+        output_dir=str(folder),
+        use_cpu=not torch.cuda.is_available(),
+        bf16=args.dtype == "bf16",
+        model_init_kwargs={"dtype": torch.bfloat16 if args.dtype == "bf16" else torch.float32},
+        gradient_checkpointing=False,  # on by default, and slower
+        num_generations=_REPLIES,
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=work.prompts * _REPLIES // micro,
+        max_completion_length=work.tokens,
+        generation_kwargs=None if work.natural else {"min_new_tokens": work.tokens},
+        max_steps=args.steps + 1,
+        shuffle_dataset=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    layers = r".*(text_model|^model)\.layers\..*_proj"  # the language model's linear layers, as ours
+    trainer = trl.GRPOTrainer(
+        model=work.model,
+        args=config,
+        processing_class=processor,
+        train_dataset=datasets.Dataset.from_list(rows * (args.steps + 1)),
+        reward_funcs=lambda completions, **_: [_reward(chat[0]["content"]) for chat in completions],
+        peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=layers),
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
+    trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+    return {"seconds": (ends[-1] - ends[0]) / args.steps, "reply": fmean(lengths[1:]), "trained": trained}
+
+
+def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
+    """Seconds that our step's matrix products would take at this machine's best rate."""
+    import torch
+    import transformers
+
+    on_gpu = torch.cuda.is_available()
+    size = 8192 if on_gpu else 2048
+    x = torch.randn(size, size, device="cuda" if on_gpu else "cpu", dtype=torch.bfloat16 if dtype == "bf16" else None)
+    best = float("inf")
+    for _ in range(8):
+        began = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = min(best, time.perf_counter() - began)
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    text = config.get_text_config()
+    width, keys, inner = text.hidden_size, text.num_key_value_heads * text.head_dim, text.intermediate_size
+    shapes = [(width, width), (width, keys)] * 2 + [(width, inner)] * 3
+    base = text.num_hidden_layers * sum(a * b for a, b in shapes)
+    adapter = text.num_hidden_layers * _RANK * sum(a + b for a, b in shapes)
+    # Every weight is used to sample, in the forward pass and in the backward pass; an adapter also gets a gradient.
+    products = (prompt + _REPLIES * reply) * 3 * (base + adapter) + _REPLIES * reply * 3 * width * text.vocab_size
+    pairs = prompt**2 / 2 + _REPLIES * reply * (prompt + reply / 2)
+    products += pairs * text.num_hidden_layers * width * 8  # attention: 2 to sample, 2 forward, 4 backward
+    if work.model == _VISION:
+        tower, patches = config.vision_config, (_TILE // config.vision_config.patch_size) ** 2
+        a_patch = tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size + 2 * patches)
+        products += patches * tower.num_hidden_layers * a_patch
+    return work.prompts * products / (size**3 / best)
+
+
+def _measure(side: str, name: str, args: argparse.Namespace, core: int | None = None, **more: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        job = json.dumps(vars(args) | {"side": side, "works": [name], "folder": folder, "core": core} | more)
+        child = subprocess.run([sys.executable, __file__, "--job", job], capture_output=True, text=True)
+        if child.returncode:
+            sys.exit(f"{side} failed on {name}:\n{child.stderr[-4000:]}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def _do_job(args: argparse.Namespace) -> None:
+    if args.core is not None:
+        os.sched_setaffinity(0, {args.core})
+    work, folder = replace(_WORKS[args.works[0]], **getattr(args, "change", {})), Path(args.folder)
+    result = (_ours if args.side == "ours" else _trl)(work, args, folder)
+    import torch
+
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    result["bytes"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+    if args.side == "ours":
+        result["limit"] = _limit(work, result["prompt"], result["reply"], args.dtype)
+    (folder / "result.json").write_text(json.dumps(result))
+
+
+def _compare(name: str, args: argparse.Namespace) -> None:
+    ours, theirs = _measure("ours", name, args), _measure("trl", name, args)
+    print(f"{name}: {_WORKS[name].prompts} prompts of {ours['prompt']:.0f} tokens, {_REPLIES} replies each")
+    for side, result in (("lora-grpo", ours), ("TRL", theirs)):
+        seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
+        print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply")
+    speed, memory, limit = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"], ours["limit"]
+    print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory")
+    print(f"  the matrix products alone ({limit:.1f} s) would allow {theirs['seconds'] / limit:.1f} times")
+
+
+def _scaling(args: argparse.Namespace) -> None:
+    small, large = (_measure("ours", "gsm8k", args, change={"prompts": prompts}) for prompts in (4, 40))
+    tokens = 10 * (large["prompt"] + _REPLIES * large["reply"]) / (small["prompt"] + _REPLIES * small["reply"])
+    seconds, memory = large["seconds"] / small["seconds"], large["bytes"] / small["bytes"]
+    print(f"scaling: 40 prompts against 4: tokens x {tokens:.1f}, time x {seconds:.1f}, memory x {memory:.2f}")
+
+
+def _overlap(args: argparse.Namespace) -> None:
+    """SGLang on one CPU core and the trainer on another, in turn and then sampling ahead."""
+    from sglang_server import OwnServer
+
+    cores = sorted(os.sched_getaffinity(0))
+    flags = f"--model-path {_TEXT} --dtype float32 --enable-lora --max-lora-rank {_RANK} --lora-target-modules all"
+    with tempfile.TemporaryDirectory() as folder:
+        os.sched_setaffinity(0, {cores[0]})
+        server = OwnServer([*flags.split(), "--max-loras-per-batch", "3"], Path(folder, "log"), True, 1)
+        os.sched_setaffinity(0, cores)
+        try:
+            server.wait_until_ready()
+            os.environ.update(SGLANG_ADMIN_API_KEY=server._key, CUDA_VISIBLE_DEVICES="")
+            runs = []
+            for ahead, steps in ((0, 2), (1, 6)):
+                more = f"--engine_type sglang --engine_url {server.url} --max_staleness {ahead} {args.flags}"
+                change = {"prompts": 4, "tokens": 24}
+                runs.append(_measure("ours", "gsm8k", args, cores[1], flags=more, steps=steps, change=change)["steps"])
+        finally:
+            server.stop()
+    in_turn, ahead = runs[0][1:], runs[1][2:-1]  # without the steps that fill the queue and empty it
+    sample, train, sync = (fmean(step[f"time/{stage}"] for step in in_turn) for stage in ("rollout", "train", "sync"))
+    print(f"overlap: alone, sampling takes {sample:.1f} s and training {train:.1f} s; a sync takes {sync:.1f} s")
+    for label, rows in (("in turn", in_turn), ("sampling ahead", ahead)):
+        seconds = fmean(step["time/step"] for step in rows)
+        print(f"  {label:15}{seconds:5.1f} s a step, {seconds / max(sample, train):.2f} times the slower stage")
+    if args.plot:
+        from plots import _timelines
+
+        _timelines(runs, args.plot)
+
+
+def _main() -> None:
+    names = [*_WORKS, "scaling", "overlap"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")
+    parser.add_argument("--gsm8k", default="openai/gsm8k", help="Hub name or folder")
+    parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that warms up")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--trl_micro_batch", type=int, help="try TRL with another number of replies a pass")
+    parser.add_argument("--flags", default="--engine_type builtin", help="more flags for this recipe")
+    parser.add_argument("--plot", help="draw overlap's two timelines into this file")
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        return _do_job(argparse.Namespace(**json.loads(args.job)))
+    if unknown := set(args.works) - set(names):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(names)}")
+    for name in args.works or names:
+        if name in _WORKS:
+            _compare(name, args)
+        else:
+            (_scaling if name == "scaling" else _overlap)(args)
+
+
+if __name__ == "__main__":
+    _main()
