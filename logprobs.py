@@ -6,7 +6,7 @@ and itself. Logits are made at reply positions only, a chunk at a time.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 # Models in which tokens meet only in plain causal attention, and whose logits are the head's output.
 _SHARING = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
-_CHUNK = {"cpu": 2**22, "cuda": 2**27}  # logits at a time
+_CHUNK = {"cpu": 2**20, "cuda": 2**27}  # logits at a time
 
 
 def why_not_shared(config: Any) -> str:
@@ -46,6 +46,13 @@ def share_prompts(model: Any) -> None:
 
     AttentionInterface.register("shared_prompt", attention)
     model.get_decoder().config._attn_implementation = "shared_prompt"
+    for norm in model.get_decoder().modules():  # in these models, one fused call does what eight would
+        if type(norm).__name__.endswith("RMSNorm"):
+            norm.forward = partial(_rms_norm, norm)
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    return F.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 def packed_inputs(model: Any, images: Images | None, groups: Sequence[Group]) -> dict[str, Any]:
@@ -133,20 +140,26 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        logps, entropies, slopes = [], [], []
-        rows = max(128, _CHUNK[hidden.device.type] // len(weight))
-        for h, target in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            logp = F.linear(h, weight).float().div_(temperature).log_softmax(-1)  # [rows, vocabulary]
-            p = logp.exp()
-            logps.append(logp.gather(1, target)[:, 0])
-            entropies.append(-logp.mul_(p).sum(-1))
-            if ctx.needs_input_grad[0]:  # d logp / d hidden = (one-hot - p) @ weight / temperature
-                p.scatter_(1, target, p.gather(1, target) - 1)
-                slopes.append(p.to(weight.dtype) @ weight / -temperature)
-        ctx.slope = torch.cat(slopes) if slopes else None
-        entropy = torch.cat(entropies)
+        # A running softmax over slices of the vocabulary. Each sum is of exp(logit - top) times something.
+        top, chosen = hidden.new_full((2, len(hidden), 1), -torch.inf, dtype=torch.float32)
+        total, of_logits = torch.zeros_like(top), torch.zeros_like(top)
+        of_weights = torch.zeros_like(hidden, dtype=torch.float32)
+        width = max(512, _CHUNK[hidden.device.type] // len(hidden))
+        for first in range(0, len(weight), width):
+            rows, at = weight[first : first + width], targets[:, None] - first
+            logits = F.linear(hidden, rows).float().div_(temperature)  # [tokens, width]
+            chosen = logits.gather(1, at.clamp(0, len(rows) - 1)).where(at >= 0, chosen)
+            earlier, top = top, top.maximum(logits.amax(1, keepdim=True))
+            fade, e = (earlier - top).exp(), (logits - top).exp_()
+            total = total * fade + e.sum(1, keepdim=True)
+            of_logits = of_logits * fade + logits.mul_(e).sum(1, keepdim=True)
+            if ctx.needs_input_grad[0]:
+                of_weights.mul_(fade).add_(e.to(rows.dtype) @ rows)
+        # d logp / d hidden = (the target's row - the mean row under the softmax) / temperature
+        ctx.slope = ((weight[targets] - of_weights / total) / temperature).to(hidden.dtype)
+        entropy = (top - of_logits / total + total.log())[:, 0]
         ctx.mark_non_differentiable(entropy)
-        return torch.cat(logps), entropy
+        return (chosen - top - total.log())[:, 0], entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

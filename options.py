@@ -11,7 +11,7 @@ from errors import RunError
 ARITHMETIC = "arithmetic"
 # The built-in task brings these, wherever a flag does not say otherwise.
 ARITHMETIC_DEFAULTS = {"system_prompt": "Answer briefly.", "generate_max_len": 20, "actor_learning_rate": 1e-4}
-ARITHMETIC_STEPS = 30
+ARITHMETIC_STEPS = 20
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
@@ -81,7 +81,7 @@ class Options:
     dynamic_sampling: bool = _sampling(False, "replace groups whose rewards are tied, as DAPO does")
     dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement a step", at_least=1)
 
-    max_steps: int | None = _update(None, "stop after this many steps; 30 for the built-in task", at_least=1)
+    max_steps: int | None = _update(None, "stop after this many steps; 20 for the built-in task", at_least=1)
     num_episodes: int | None = _update(None, "passes over the data (default: 1, unless --max_steps)", at_least=1)
     train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
     micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)

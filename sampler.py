@@ -102,7 +102,7 @@ class BuiltinEngine:
             output.addmm_(rows @ a.T, adapter[f"{name}.lora_B.weight"].T, alpha=scale)
         return output.contiguous().view(*x.shape[:-1], -1)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _run(self, requests: Sequence[Request], sampling: Sampling, adapter: tuple[Adapter, float]) -> None:
         try:
             self._serving = adapter

@@ -30,7 +30,7 @@ _REPLIES, _RANK, _TILE = 8, 64, 512
 class _Work:
     prompts: int
     tokens: int  # of a reply
-    trl_micro_batch: int  # replies a pass: TRL's fastest; see --trl_micro_batch
+    trl_micro_batch: int  # replies a pass: about 1,200 tokens, TRL's fastest on gsm8k
     model: str = _TEXT
     natural: bool = False  # replies end when the model ends them
     examples: int = 0  # worked problems before the question
@@ -39,7 +39,7 @@ class _Work:
 _WORKS = {
     "gsm8k": _Work(4, 64, 8),
     "geo3k": _Work(2, 32, 8, _VISION),
-    "natural": _Work(4, 256, 2, natural=True),
+    "natural": _Work(2, 256, 4, natural=True),
     "long_prompt": _Work(1, 64, 1, examples=5),
     "long_reply": _Work(2, 512, 2),
 }
@@ -71,7 +71,7 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     (folder / "data.json").write_text(json.dumps(rows))
     flags = f"""--pretrain {work.model} --prompt_data {folder}/data.json --save_path {folder}/run --no_shuffle
         --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {_REPLIES} --actor_learning_rate 1e-6
-        --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.steps + 1}
+        --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.warmup + args.steps}
         --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
         {"" if work.natural else "--ignore_eos"} {args.flags}"""
     import cli
@@ -81,9 +81,9 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
     return {
-        "seconds": fmean(step["time/step"] for step in steps[1:]),
+        "seconds": fmean(step["time/step"] for step in steps[args.warmup :]),
         "prompt": fmean(len(reply["prompt_ids"]) for reply in last),
-        "reply": fmean(step["rollout/response_len"] for step in steps[1:]),
+        "reply": fmean(step["rollout/response_len"] for step in steps[args.warmup :]),
         "steps": steps,
     }
 
@@ -109,6 +109,9 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     micro, ends = args.trl_micro_batch or work.trl_micro_batch, []
 
     class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            ends.append(time.perf_counter())
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
@@ -125,7 +128,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         gradient_accumulation_steps=work.prompts * _REPLIES // micro,
         max_completion_length=work.tokens,
         generation_kwargs=None if work.natural else {"min_new_tokens": work.tokens},
-        max_steps=args.steps + 1,
+        max_steps=args.warmup + args.steps,
         shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
@@ -136,7 +139,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         model=work.model,
         args=config,
         processing_class=processor,
-        train_dataset=datasets.Dataset.from_list(rows * (args.steps + 1)),
+        train_dataset=datasets.Dataset.from_list(rows * (args.warmup + args.steps)),
         reward_funcs=lambda completions, **_: [_reward(chat[0]["content"]) for chat in completions],
         peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=layers),
         callbacks=[Clock()],
@@ -144,7 +147,11 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
     trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-    return {"seconds": (ends[-1] - ends[0]) / args.steps, "reply": fmean(lengths[1:]), "trained": trained}
+    return {
+        "seconds": (ends[-1] - ends[args.warmup]) / args.steps,
+        "reply": fmean(lengths[args.warmup :]),
+        "trained": trained,
+    }
 
 
 def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
@@ -232,10 +239,12 @@ def _overlap(args: argparse.Namespace) -> None:
             server.wait_until_ready()
             os.environ.update(SGLANG_ADMIN_API_KEY=server._key, CUDA_VISIBLE_DEVICES="")
             runs = []
-            for ahead, steps in ((0, 2), (1, 6)):
+            for ahead, steps in ((0, 2), (1, 5)):
                 more = f"--engine_type sglang --engine_url {server.url} --max_staleness {ahead} {args.flags}"
                 change = {"prompts": 4, "tokens": 24}
-                runs.append(_measure("ours", "gsm8k", args, cores[1], flags=more, steps=steps, change=change)["steps"])
+                runs.append(
+                    _measure("ours", "gsm8k", args, cores[1], flags=more, steps=steps, warmup=1, change=change)["steps"]
+                )
         finally:
             server.stop()
     in_turn, ahead = runs[0][1:], runs[1][2:-1]  # without the steps that fill the queue and empty it
@@ -256,7 +265,8 @@ def _main() -> None:
     parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="Hub name or folder")
     parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps")
+    parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--trl_micro_batch", type=int, help="try TRL with another number of replies a pass")
     parser.add_argument("--flags", default="--engine_type builtin", help="more flags for this recipe")

@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import tiny
-from support import ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
+from support import REWARD, ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
 
 import sglang_engine
 import sglang_server
@@ -148,7 +148,8 @@ def test_no_engine_outlives_its_trainer_and_a_dead_engine_ends_every_rank(llama,
     """Four runs at once, each ended in another way."""
     runs = {}
     for end in ("SIGINT", "SIGTERM", "SIGKILL", "engine"):
-        arguments = [ROOT / "train_colocate.py", *flags(llama, tmp_path / end, "--engine_type sglang --max_steps 9999")]
+        more = f"--engine_type sglang --max_steps 9999 --rewards {REWARD.replace(':score', ':slow')}"
+        arguments = [ROOT / "train_colocate.py", *flags(llama, tmp_path / end, more)]
         command = torchrun(2, *arguments, "--engine_tp_size", 2) if end == "engine" else [sys.executable, *arguments]
         with (tmp_path / f"{end}.log").open("w") as log:
             env = os.environ | {"OMP_NUM_THREADS": "1"}
