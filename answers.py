@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 
 from errors import RunError
@@ -22,12 +23,15 @@ _LONGEST = 500  # characters of an answer; this bounds the work of every pattern
 
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = rf"(?:(?<![\w)])-)?\$?(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}}\b)?(?:/\d+)?"
-_LIST = rf"{_NUMBER}(?:(?:[ ,;]|\b(?:or|and|maybe|perhaps)\b)+{_NUMBER})*"  # a hedge is one wrong answer
-_STATED = r"(?i)\banswer(?:\*\*)?(?: is\b:?| ?[:=])"
+_SCALE = r"(?: (?i:hundred|thousand|million|billion)\b)?"
+_LIST = rf"{_NUMBER}(?:(?:[ ,;]|\b(?:or|and|maybe|perhaps)\b)+{_NUMBER})*{_SCALE}"  # a hedge is one wrong answer
+_LATEX = r"(?:(?:-?[\d.]++ ?|-)?\\(?:[dt]?frac|sqrt|pi)(?: ?\{(?:[^{}]|\{[^{}]*+\})*+\}|\d)*+ ?)++"
+_STATED = r"(?i)(?<!this )\banswer(?:\*\*)?(?: is\b:?| ?[:=])"
 _TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}"
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _MATH_WORDS = r"(?:pi|sqrt|sin|cos|tan|log|ln|or|squared|cubed)\b"
-_UNIT = rf"(?:(?!{_MATH_WORDS})[A-Za-z]{{2,}}|(?<= )[mgsLh])\b(?:/[a-z]+)?(?: ?\^ ?\{{? ?[23] ?\}}?|[²³])?"
+_ATTACHED = r"(?:[cmk]m|[km]g|ft|in|yd|mi|mph|ml|lbs?|oz|st|nd|rd|th)"  # any other letters there are a product: 4ab
+_UNIT = rf"(?: (?!{_MATH_WORDS})[A-Za-z]{{2,}}| [mgsLh]|{_ATTACHED})\b(?:/[a-z]+)?(?: ?\^ ?\{{? ?[23] ?\}}?|[²³])?"
 
 
 def last_box(text: str) -> str | None:
@@ -50,7 +54,7 @@ def marked(text: str) -> str | None:
         return before.rpartition("<answer>")[2].strip()[:_LONGEST]
     if "####" in text:
         line, _, rest = text.rpartition("####")[2].strip().partition("\n")
-        if not rest or _value(_clean(line[:_LONGEST])) is not None:  # else a Markdown heading
+        if not rest or _quantity(_clean(line[:_LONGEST])):  # else a Markdown heading
             return line.strip()[:_LONGEST]
     return None
 
@@ -60,27 +64,27 @@ def extract(response: str) -> str | None:
     if (answer := marked(response)) is not None:
         return answer or None
     text = response.rpartition("</think>")[2].replace("\u2212", "-").replace("\u2013", "-").strip()
-    *before, last = re.split(_STATED, text)
-    if choice := re.fullmatch(r"\(?([A-J])[.)] (?:(?!\b[A-J]\b).){1,60}", last.strip("* \n")):  # B. Paris
+    first, *statements = (part.strip("* \n")[:_LONGEST] for part in re.split(_STATED, text))
+    if choice := re.fullmatch(r"\(?([A-J])[.)] (?:(?!\b[A-J]\b).){1,60}", (statements or [first])[-1]):  # B. Paris
         return choice.group(1)
-    sentence = re.split(r"\.\s|\n", last.strip("* \n")[:_LONGEST])[0].strip()
-    if before and sentence:
-        if _is_formula(sentence) or not re.search(r"\d", sentence):
-            return sentence
-        return _first_or_last_number(sentence.rpartition("=")[2], 0)
+    clauses = [re.split(r"\.\s|\n|,? (?:since|because|as|which)\b", part)[0].strip() for part in statements[-5:]]
+    if clauses := [clause for clause in clauses if re.search(r"\d", clause)] or list(filter(None, clauses)):
+        if _is_formula(clauses[-1]) or not re.search(r"\d", clauses[-1]):
+            return clauses[-1]
+        return _first_or_last_number(clauses[-1].rpartition("=")[2], 0)
     if 0 < len(text) <= 40 and "\n" not in text and (_is_formula(text) or not re.search(r"\d", text)):
         return text if _is_formula(text) or len(text.split()) == 1 else None  # nothing but an answer
-    return _first_or_last_number(_up_to_last_digit(text), -1)
+    return _first_or_last_number(_around_last_digit(text), -1)
 
 
-def _up_to_last_digit(text: str) -> str:
+def _around_last_digit(text: str) -> str:
     digit = re.search(r"\d", text[::-1])
-    return text[: len(text) - digit.start()][-_LONGEST:] if digit else ""
+    return text[: len(text) - digit.start() + 20][-_LONGEST:] if digit else ""
 
 
 def _first_or_last_number(text: str, which: int) -> str | None:
-    numbers = re.findall(_LIST, re.sub(r"(?<=[a-z])\^\{?[23]\b", "", text.replace("{,}", ",")))
-    return numbers[which] if numbers else None
+    numbers = re.findall(f"{_LATEX}|{_LIST}", re.sub(r"(?<=[a-z])\^\{?[23]\b", "", text.replace("{,}", ",")))
+    return numbers[which].strip() if numbers else None
 
 
 def _is_formula(text: str) -> bool:
@@ -101,19 +105,20 @@ def equal(answer: str, gold: str) -> bool:
     if choice := re.fullmatch(r"\(?([A-J])\)?", gold):
         letters = re.findall(r"\b[A-J]\b", answer.upper() if len(answer) <= 3 else answer)
         return letters == [choice.group(1)]
-    if (wanted := _value(gold)) is not None:
-        if (value := _value(re.sub(r"^[a-zA-Z]\w? ?= ?", "", answer))) is not None:
-            return value == wanted or (max(value.denominator, wanted.denominator) > 10**5 and _near(value, wanted))
+    if wanted := _quantity(gold):
+        if given := _quantity(re.sub(r"^[a-zA-Z]\w? ?= ?", "", answer)):
+            return _same_value(given[0], wanted[0]) and (given[1] == wanted[1] or not (given[1] and wanted[1]))
         if re.fullmatch(_LIST, answer) or not re.search(r"[\d\\]", answer):
             return False
     elif re.fullmatch(r"[^\W\d]{2,}(?: [^\W\d]+)*", gold):  # words, which sympy would read as a product
         return False
-    return _ask_grader(answer, gold)
+    return _ask_grader(*(re.sub(rf"(?= )(?:{_UNIT}){{1,3}}$", "", text) for text in (answer, gold)))
 
 
-def _near(value: Fraction, wanted: Fraction) -> bool:
-    """Six significant digits stand for a fraction that has no end: 0.333333 for 1/3."""
-    return abs(value - wanted) * 10**6 <= 2 * abs(wanted)
+def _same_value(value: Fraction, wanted: Fraction) -> bool:
+    """Six significant digits may stand for a fraction that has no end: 0.333333 for 1/3."""
+    endless = max(value.denominator, wanted.denominator) > 10**5
+    return value == wanted or (endless and abs(value - wanted) * 10**6 <= 2 * abs(wanted))
 
 
 def _clean(text: str) -> str:
@@ -124,18 +129,20 @@ def _clean(text: str) -> str:
     return " ".join(re.sub(r"\\[,; ]", " ", text).split()).rstrip(".!").strip()
 
 
-def _value(text: str) -> Fraction | None:
-    """The value of a plain number, a fraction or a mixed number, with or without a unit."""
+def _quantity(text: str) -> tuple[Fraction, str] | None:
+    """The value of a plain number, a fraction or a mixed number, and its unit if it has one."""
     text = re.sub(r"(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", text)
     fraction = r"(\d*) ?\\[dt]?frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}"
     plain = rf"((?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)(?: ?/ ?(\d+))?"
-    if not (match := re.fullmatch(rf"([-+]?) ?(?:{fraction}|{plain})((?: ?{_UNIT}){{0,3}})", text)):
+    if not (match := re.fullmatch(rf"([-+]?) ?(?:{fraction}|{plain})((?:{_UNIT}){{0,3}})", text)):
         return None
     sign, whole, top, bottom, number, divisor, unit = match.groups()
     if int(bottom or divisor or 1) == 0:
         return None
     value = int(whole or 0) + Fraction(int(top), int(bottom)) if top else Fraction(number.replace(",", ""))
-    return value / int(divisor or 1) * _SCALES.get(next(iter(unit.split()), ""), 1) * (-1 if sign == "-" else 1)
+    words = re.findall(r"[a-z]+", unit.lower())
+    value *= _SCALES[words.pop(0)] if words and words[0] in _SCALES else 1
+    return value / int(divisor or 1) * (-1 if sign == "-" else 1), "".join(words[:1]).removesuffix("s")
 
 
 _idle: "queue.SimpleQueue[subprocess.Popen[str]]" = queue.SimpleQueue()
@@ -168,9 +175,13 @@ def _start_grader() -> "subprocess.Popen[str]":
 def _serve() -> None:
     from math_verify import LatexExtractionConfig, parse, verify
 
+    # Its own list of units would read 4ab as 4.
+    latex = LatexExtractionConfig(
+        normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+    )
+
     def read(text: str) -> list[object]:
-        only_latex = [LatexExtractionConfig()]
-        return parse(f"${text}$", only_latex, "no_fallback", "first_match", parsing_timeout=None)
+        return parse(f"${text}$", [latex], "no_fallback", "first_match", parsing_timeout=None)
 
     read(r"\sqrt{2}")  # the first parse is slow, and must not count against an answer
     print("ready", flush=True)

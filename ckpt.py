@@ -53,11 +53,13 @@ class Checkpoint:
             keys = [key for key in file.keys() if key.startswith(f"{kind}/")]  # noqa: SIM118
             return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
 
-    def check_fits(self, base: Base, settings: lora.Settings, layers: list[str]) -> None:
-        saved, now = self.state["shape"], _shape(base, settings, layers)
-        differences = [f"{key} was {saved.get(key)} and is now {now[key]}" for key in now if saved.get(key) != now[key]]
-        if differences:
-            raise RunError(f"{self.path} belongs to another set-up: {'; '.join(differences)}")
+    def check_fits(self, base: Base, settings: lora.Settings, layers: list[str], ordering: dict[str, Any]) -> None:
+        saved, now = self.state["shape"] | self.state["data"]["ordering"], _shape(base, settings, layers) | ordering
+        if differences := [f"{key} was {saved[key]} and is now {now[key]}" for key in now if saved[key] != now[key]]:
+            raise RunError(
+                f"{self.path} belongs to another set-up: {'; '.join(differences)}. "
+                "To begin a new run from its adapter, use --pretrained_lora_path."
+            )
 
 
 def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, Any]:
@@ -164,7 +166,7 @@ def _write_adapter(policy: Policy, adapter: Adapter, start: Adapter, folder: Pat
 
 
 def _fresh_partial(path: Path) -> Path:
-    partial = path.with_name(".partial_ckpt")
+    partial = path.with_name(".partial_merged" if path.name == "merged" else ".partial_ckpt")  # both may be at work
     shutil.rmtree(partial, ignore_errors=True)
     return partial
 

@@ -28,7 +28,8 @@ _LIGHTRFT: dict[str, tuple[Any, str] | None] = {
     "micro_rollout_batch_size": (str.isdigit, "it is not a number"),
 }
 # Bench and export inherit a run's options, but not those that steer that one launch.
-_NOT_INHERITED = {"load_checkpoint", "bench_latest", "use_wandb", "max_staleness", "enable_engine_sleep"}
+_NOT_INHERITED = {"load_checkpoint", "bench_latest", "use_wandb", "max_staleness"}
+_NOT_INHERITED |= {"enable_engine_sleep", "engine_tp_size", "engine_url"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -107,8 +108,8 @@ def _saved_options(given: dict[str, Any]) -> dict[str, Any]:
         dropped.add("ckpt_path")  # so that the run's folder may have moved
     if given["mode"] == "export":
         saved["dtype"] = "fp32"  # unless asked: bf16 would round much of a small update away
-    if given.get("engine_type") == "builtin":
-        dropped.add("engine_url")
+    if saved.get("engine_url") or given.get("engine_url"):
+        dropped.add("engine_type")
     return {f.name: saved[f.name] for f in fields(Options) if f.name in saved and f.name not in dropped}
 
 

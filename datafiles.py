@@ -30,6 +30,12 @@ class Table:
     places: list[str] | None = None  # file and line of each row, where there are lines
     decimal_commas: bool = False  # a spreadsheet's semicolons: 1,5 may mean 1.5
 
+    @property
+    def columns(self) -> list[str]:
+        if isinstance(self.rows, list):
+            return list(dict.fromkeys(key for row in self.rows for key in row))
+        return self.rows.column_names
+
     def where(self, index: int) -> str:
         return self.places[index] if self.places else f"{self.source}, row {index + 1}"
 
@@ -126,7 +132,8 @@ def _json_rows(file: Path, text: str) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             line = error.lineno if text[start] == "[" else line
             raise RunError(f"{file}, line {line}: not valid JSON ({error.msg})") from error
-        if isinstance(value, dict) and isinstance(value.get("data"), list) and not text[at : at + 99].strip():
+        alone = file.suffix.lower() == ".json" and line == 1 and not text[at : at + 99].strip()
+        if alone and isinstance(value, dict) and isinstance(value.get("data"), list):
             value = value["data"]
         if isinstance(value, list):
             yield from ((f"row {number}", row) for number, row in enumerate(value, 1))

@@ -109,7 +109,9 @@ class Options:
 
     engine_type: Literal["auto", "builtin", "sglang"] = _engine("auto", "auto is SGLang on CUDA, where it can serve")
     engine_tp_size: int = _engine(1, "ranks that share one SGLang server", at_least=1)
-    engine_mem_util: float | None = _engine(None, "share of a GPU for SGLang (default: 0.4)", above=0, below=1)
+    engine_mem_util: float | None = _engine(
+        None, "share of free GPU memory for SGLang (default: 0.4)", above=0, below=1
+    )
     enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
     engine_url: tuple[str, ...] = _engine((), "SGLang servers that you run; key from $SGLANG_ADMIN_API_KEY")
     sync_method: Literal["merged", "adapter", "checkpoint"] = _engine(

@@ -1,10 +1,13 @@
 """Rows to prompts: which columns hold what, the chat template, their order, and the built-in task."""
 
+import ast
 import json
 import math
 import random
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -42,7 +45,7 @@ class Prompts:
 
     def __init__(self, table: Table, tokenizer: Any, images: Images | None, opts: Options, limit: int | None) -> None:
         self.name, self._table, self._tokenizer, self._images = table.name, table, tokenizer, images
-        self._system = opts.system_prompt
+        self._system, self._columns = opts.system_prompt, table.columns
         if not len(table.rows):
             raise RunError(f"{table.source} has no rows")
         sample = list(islice(table.rows, 100))
@@ -60,6 +63,12 @@ class Prompts:
         ids = self._images.inputs(text, sources)["input_ids"][0].tolist() if self._images and sources else bare_ids
         return Prompt(index, where, text, ids, bare_ids, sources, answer, row)
 
+    def ordering(self, opts: Options) -> dict[str, Any]:
+        """All that a saved position in these prompts depends on."""
+        digest = zlib.crc32(json.dumps([self.indices, self.question(self.indices[0])]).encode())
+        found = {"the data": f"{len(self.indices)} prompts ({digest:08x})", "--seed": opts.seed}
+        return found | {"--no_shuffle": opts.no_shuffle, "--rollout_batch_size": opts.rollout_batch_size}
+
     def question(self, index: int) -> str:
         """What a row asks, without the chat template."""
         messages, _ = _messages(_field(self._table.rows[index], self._keys["input_key"]), "")
@@ -72,19 +81,20 @@ class Prompts:
     def _column(self, flag: str, given: str, sample: list[dict[str, Any]]) -> str:
         if flag == "label_key" and self.lightrft and given in ("label", "extra_info.label"):
             given = ""
-        found = [
-            key for key in ([given] if given else _COLUMNS[flag]) if any(_field(r, key) is not None for r in sample)
-        ]
+        names = [given] if given else _COLUMNS[flag]
+        found = [key for key in names if any(_field(row, key) is not None for row in sample)]
+        if flag == "images_key":  # the first rows may all be text
+            found = found or [column for column in self._columns if column.lower() in map(str.lower, names)]
         if flag == "input_key" and len(found) > 1:  # a chat in `prompt` is meant; `messages` repeats the question
             found = (
                 ["prompt"] if isinstance(_field(sample[0], "prompt"), list) else [k for k in found if k != "messages"]
             )
-        self._columns = ", ".join(dict.fromkeys(key for row in sample for key in row))
+        columns = ", ".join(self._columns)
         if (flag == "input_key" and len(found) != 1) or (given and not found and flag != "images_key"):
             problem = f"has no column {given}" if given else "does not make clear which column is the prompt"
-            raise RunError(f"{self._table.source} {problem}. Its columns are: {self._columns}. Set --{flag}.")
+            raise RunError(f"{self._table.source} {problem}. Its columns are: {columns}. Set --{flag}.")
         if given and not found:  # launch lines for text often carry --images_key
-            notice(f"{self._table.source} has no column {given} (only {self._columns}), so it has no images.")
+            notice(f"{self._table.source} has no column {given} (only {columns}), so it has no images.")
         return found[0] if found else ""
 
     def _keep_those_that_fit(self, rows: Iterator[tuple[int, dict[str, Any]]], opts: Options) -> None:
@@ -117,7 +127,8 @@ class Prompts:
     def _no_answer(self, index: int) -> str:
         if self._keys["label_key"]:
             return f"{self._table.where(index)} has no answer in {self._keys['label_key']}"
-        return f"{self._table.where(index)} has no answer. The columns are: {self._columns}. Set --label_key"
+        columns = ", ".join(self._columns)
+        return f"{self._table.where(index)} has no answer. The columns are: {columns}. Set --label_key"
 
     def _read(self, index: int, row: dict[str, Any]) -> tuple[str, list[Source], str]:
         """A row's text under the chat template, its images and its gold answer."""
@@ -129,7 +140,7 @@ class Prompts:
                 gold = gold if self._keys["label_key"] else solution
             if not any(m["content"].strip() for m in messages if m["role"] != "system") and not listed:
                 raise ValueError(f"the prompt ({self._keys['input_key']}) is empty")
-            listed = _from_json(listed) or inline
+            listed = _from_text(listed) or inline
             sources = [
                 _source(image, self._table.folder) for image in (listed if isinstance(listed, list) else [listed])
             ]
@@ -161,7 +172,7 @@ class Prompts:
 
 def _field(row: Any, key: str) -> Any:
     """`row[key]`, in any letter case; dots reach into nested fields."""
-    if not isinstance(row := _from_json(row), dict):
+    if not isinstance(row := _from_text(row), dict):
         return None
     if key in row:
         return row[key]
@@ -172,19 +183,19 @@ def _field(row: Any, key: str) -> Any:
     return _field(row[names[head.lower()]], rest) if head.lower() in names else None
 
 
-def _from_json(value: Any) -> Any:
-    """A CSV cell can hold a list or an object only as JSON."""
-    if isinstance(value, str) and re.match(r'\[\s*[{"]|\{\s*"|\[\]$', value):
-        try:
+def _from_text(value: Any) -> Any:
+    """A CSV cell can hold a list or an object only as JSON, or as pandas prints it."""
+    if isinstance(value, str) and re.match(r"""\[\s*[{"']|\{\s*["']|\[\]$""", value):
+        with suppress(ValueError):
             return json.loads(value)
-        except ValueError:
-            pass
+        with suppress(ValueError, SyntaxError):
+            return ast.literal_eval(re.sub(r"\}\n \{", "}, {", value))  # NumPy prints no commas
     return value
 
 
 def _messages(prompt: Any, system: str) -> tuple[list[dict[str, Any]], list[Any]]:
     """Messages of plain text, with `<image>` where an image stands; and images given inside them."""
-    if isinstance(chat := _from_json(prompt), list) and all(isinstance(m, dict) and "role" in m for m in chat):
+    if isinstance(chat := _from_text(prompt), list) and all(isinstance(m, dict) and "role" in m for m in chat):
         prompt = chat
     elif prompt is None or isinstance(prompt, str | int | float):
         prompt = [{"role": "user", "content": "" if prompt is None else str(prompt)}]

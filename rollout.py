@@ -56,7 +56,8 @@ class Rollout:
 
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
-        return {"taken": self._order.position, "queued": [*(batch.rows for batch in self._queue), *self._owed]}
+        queued = [*(batch.rows for batch in self._queue), *self._owed]
+        return {"taken": self._order.position, "queued": queued, "ordering": self._prompts.ordering(self._opts)}
 
     def exhausted(self) -> bool:
         return not (self._queue or self._owed or self._order.has_more())

@@ -194,7 +194,7 @@ class SglangEngine:
                 with suppress(ServerError):
                     info = host.server.call("/model_info", timeout=5)
                     if info["model_path"] == host.model and host.server.healthy():
-                        host.adapters, host.down = set(), None  # its next request brings the adapter along
+                        host.adapters, host.down, misses = set(), None, 0  # its next request brings the adapter
                         notice(f"SGLang at {host.server.url} is back.")
             elif host.jobs and time.monotonic() - host.heard > _QUIET_SECONDS:
                 misses = 0 if host.server.healthy() else misses + 1
@@ -257,16 +257,17 @@ class SglangEngine:
             with host.server.lock:
                 if name not in host.adapters:
                     how = self._adapters[name]
-                    body = {"lora_name": name, "config_dict": how["config"]}
+                    body: dict[str, Any] = {"lora_name": name, "config_dict": how["config"]}
                     body["serialized_named_tensors"] = [how["payload"]() for _ in range(host.shards)]
                     try:
-                        host.server.call("/load_lora_adapter_from_tensors", body)
+                        patience = 60 + sum(map(len, body["serialized_named_tensors"])) / 5e6  # a slow network's rate
+                        host.server.call("/load_lora_adapter_from_tensors", body, patience)
                     except ServerError as error:
-                        if "already" not in str(error):  # a server that was only out of reach still has it
+                        if "already" not in first_line(error):  # a server that was only out of reach still has it
                             raise
                     host.adapters.add(name)
 
-    def _unload(self, host: _Host, names: Collection[str], timeout: float = 600) -> None:
+    def _unload(self, host: _Host, names: Collection[str], timeout: float = 60) -> None:
         for name in list(names):
             host.server.call("/unload_lora_adapter", {"lora_name": name}, timeout)
             host.adapters.discard(name)

@@ -24,6 +24,9 @@ from errors import RunError, notice
 VERSION = "1.0.1"
 _START_SECONDS, _CALL_SECONDS, _HEALTH_SECONDS = 1800, 600, 30
 _TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME")
+# A long request is silent, so keep-alives hold its connection open and show when it is lost.
+_SOCKET = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
+_SOCKET += [(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)] if sys.platform == "linux" else []
 
 
 class ServerError(RunError):
@@ -61,6 +64,8 @@ class Server:
         try:
             with requests.Session() as session:
                 session.trust_env = False  # no proxy gets our key
+                adapter: Any = session.get_adapter(self.url)
+                adapter.init_poolmanager(1, 1, socket_options=_SOCKET)
                 method = "GET" if body is None else "POST"
                 response = session.request(method, self.url + path, json=body, headers=headers, timeout=(10, timeout))
         except requests.RequestException as error:
@@ -99,6 +104,7 @@ class OwnServer(Server):
         super().__init__(f"http://127.0.0.1:{port}", secrets.token_urlsafe(32))
         self._log, self._name, self._folder = log, f"lora-grpo-{secrets.token_hex(8)}", tempfile.mkdtemp()
         env = {name: value for name, value in os.environ.items() if not _TORCHRUN.fullmatch(name)}
+        env = {name: value for name, value in env.items() if "expandable_segments" not in value}  # it breaks sleep
         env |= {"SGLANG_ADMIN_API_KEY": self._key, "OMP_NUM_THREADS": str(threads)}  # `ps` would show a flag
         # Its shards meet through a file and loopback; torch's TCP store would listen on every interface.
         env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder}/store"}

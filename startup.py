@@ -67,14 +67,17 @@ def start(opts: Options) -> Iterator[Run]:
         raise RunError("--use_wandb needs the client: pip install wandb")
     resumed = _checkpoint_to_continue(opts)
     base = models.describe(opts)
+    opts = replace(opts, prompt_max_len=_longest_prompt(opts, base))
     train, held_out = prompts.load(opts, base.tokenizer, base.images)
     if train.lightrft and not opts.rewards:
         rewards = Rewards(specs := ("accuracy=0.9", "format=0.1"))
         opts = replace(opts, rewards=specs)
-    _check_data(opts, base, rewards, train, held_out)
+    for data in (train, *held_out):
+        if data.missing_answer and "accuracy" in rewards.weights:
+            raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
     layers = lora.targets(base.skeleton(), settings)
     if resumed:
-        resumed.check_fits(base, settings, layers)
+        resumed.check_fits(base, settings, layers, train.ordering(opts) if opts.mode == "train" else {})
     opts = replace(
         opts,
         rewards=opts.rewards or ("accuracy",),
@@ -143,13 +146,12 @@ def _checkpoint_to_continue(opts: Options) -> Checkpoint | None:
     return newest
 
 
-def _check_data(opts: Options, base: Base, rewards: Rewards, train: Prompts, held_out: list[Prompts]) -> None:
-    for data in (train, *held_out):
-        if data.missing_answer and "accuracy" in rewards.weights:
-            raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
-    context = getattr(base.config.get_text_config(), "max_position_embeddings", math.inf)
-    if opts.generate_max_len >= context:
+def _longest_prompt(opts: Options, base: Base) -> int:
+    """A prompt and its reply must fit the model's context, or SGLang would refuse them mid-run."""
+    context = getattr(base.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    if opts.generate_max_len + 1 >= context:
         raise RunError(f"--generate_max_len {opts.generate_max_len} leaves no room in the model's {context} positions")
+    return min(opts.prompt_max_len, context - opts.generate_max_len - 1)
 
 
 def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:

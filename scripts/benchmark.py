@@ -240,7 +240,7 @@ def _overlap(args: argparse.Namespace) -> None:
             os.environ.update(SGLANG_ADMIN_API_KEY=server._key, CUDA_VISIBLE_DEVICES="")
             runs = []
             for ahead, steps in ((0, 2), (1, 5)):
-                more = f"--engine_type sglang --engine_url {server.url} --max_staleness {ahead} {args.flags}"
+                more = f"{args.flags} --engine_type sglang --engine_url {server.url} --max_staleness {ahead}"
                 change = {"prompts": 4, "tokens": 24}
                 runs.append(
                     _measure("ours", "gsm8k", args, cores[1], flags=more, steps=steps, warmup=1, change=change)["steps"]

@@ -118,6 +118,8 @@ def test_another_runs_results_are_safe(llama, model, tmp_path):
     for folder, more, message in [
         (out, "", "earlier run's results"),
         (tmp_path / "second", f"--ckpt_path {out}", "earlier run's results"),
+        (out, "--load_checkpoint --max_samples 9", "the data was 742 prompts.* now 9 prompts"),
+        (out, "--load_checkpoint --rollout_batch_size 6", "--rollout_batch_size was 3 and is now 6"),
         (out, "--load_checkpoint --lora_rank 8", "--lora_rank was 4 and is now 8"),
         (out, "--load_checkpoint --target_modules q_proj", "--target_modules was 14 layers.* now 2 layers"),
         (out, f"--load_checkpoint --pretrain {model('qwen2')}", "--pretrain was llama.* now qwen2"),

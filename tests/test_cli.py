@@ -106,7 +106,8 @@ def test_a_lightrft_launch_line_runs_and_its_wandb_key_stays_secret(model, tmp_p
     for split in ("train", "test"):
         datasets.Dataset.from_list([row] * 2).to_parquet(tmp_path / f"{split}.parquet")
     key, out = "0123456789abcdef" * 2 + "01234567", tmp_path / "run"
-    line = f"""--pretrain {model("qwen2_5_vl")} --prompt_data {tmp_path} --save_path {out} --ckpt_path {out} --fsdp --bf16
+    line = f"""--pretrain {model("qwen2_5_vl")} --prompt_data {tmp_path} --save_path {out} --ckpt_path {out}
+        --fsdp --bf16
         --zero_stage 3 --apply_chat_template --rm_use_engine --mixed_mm_data --reward_pretrain {{}} --save_trajectories
         --print_replay_buffer_stats --micro_rollout_batch_size 8 --micro_train_batch_size 4
         --train_batch_size 8

@@ -120,6 +120,21 @@ def test_images_as_bytes_stay_undecoded(model, tmp_path):
     assert prompt.images == [file.getvalue()] and len(prompt.ids) == len(prompt.bare_ids) + 2 * 4 - 1
 
 
+def test_messages_as_pandas_writes_them(load, tmp_path):
+    rows = [{"messages": [*user(q), {"role": "assistant", "content": a}]} for q, a in PAIRS]
+    datasets.Dataset.from_list(rows).to_pandas().to_csv(tmp_path / "d.csv", index=False)
+    assert_pairs(load(tmp_path / "d.csv")[0])
+
+
+def test_a_column_named_data_is_only_a_column(load, tmp_path):
+    assert_pairs(load(write_lines(tmp_path / "d.jsonl", [row | {"data": []} for row in ROWS]))[0])
+
+
+def test_images_are_noticed_after_many_rows_of_text(load, tmp_path):
+    with pytest.raises(RunError, match="line 301: this row has an image"):
+        load(write_lines(tmp_path / "d.jsonl", [*ROWS * 100, ROWS[0] | {"image": "a.png"}]))
+
+
 def test_dotted_keys_and_unclear_columns(load, tmp_path):
     file = write_lines(tmp_path / "d.jsonl", [{"task": {"text": q}, "gold": {"value": a}} for q, a in PAIRS])
     assert_pairs(load(file, input_key="task.text", label_key="gold.value")[0])

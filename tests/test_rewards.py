@@ -34,6 +34,11 @@ RIGHT = [
     (r"4 \frac { 4 } { 11 }", [r"\boxed{\frac{48}{11}}", r"\boxed{4 4/11}"]),
     ("18.8", [r"\boxed{18.80}", r"\boxed{\frac{94}{5}}"]),
     ("1/3", ["0.3333333"]),
+    ("1/2", [r"So the probability is $\frac{1}{2}$.", r"The answer is $\frac{1}{2}$ cup"]),
+    (r"3\sqrt{2}", [r"The answer is 3\sqrt{2} cm"]),
+    ("5000000", ["The answer is 5 million", r"\boxed{5 Million}"]),
+    ("18", ["The answer is 18, since x = 3", "The answer is 18. I hope the answer is helpful!", r"\boxed{18cm}"]),
+    ("5 km", ["5", r"\boxed{5 km}"]),
 ]
 WRONG = [
     (
@@ -45,6 +50,9 @@ WRONG = [
     ("18", [r"\boxed{18 \pm 1}", r"\boxed{x=17, x=18}", r"\boxed{9\sqrt{18}}"]),
     ("B", ["A or B", "A, B, C, D", "The answer is A, B.", "C"]),
     ("dog", ["god"]),
+    ("2", [r"So the probability is $\frac{1}{2}$."]),
+    ("4ab", [r"\boxed{4}", r"\boxed{4xy}"]),
+    ("5 km", [r"\boxed{5 cm}"]),
     ("1/3", ["0.33", "1/0"]),
     (r"21 \sqrt { 3 }", [r"\boxed{21}", r"\boxed{3}", r"\boxed{21\sqrt{2}}"]),
     (r"4 \frac { 4 } { 11 }", [r"\boxed{\frac{16}{11}}"]),

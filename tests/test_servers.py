@@ -111,6 +111,16 @@ def test_the_wrong_model_rank_or_key_is_refused(servers, llama, model, tmp_path,
         run(llama, tmp_path / "run", remote(servers))
 
 
+def test_anothers_server_on_our_port_is_never_adopted(servers, tmp_path, monkeypatch):
+    monkeypatch.setattr(sglang_server, "_START_SECONDS", 2)
+    own = sglang_server.OwnServer(["--help"], tmp_path / "log", True, 1)
+    own.url = servers[0].url
+    with pytest.raises(ServerError, match="did not start"):
+        own.wait_until_ready()
+    own.stop()
+    assert Server(servers[0].url, KEY).healthy()
+
+
 def test_a_killed_servers_work_is_redone_and_it_rejoins(servers, llama, tmp_path, monkeypatch):
     def comes_back():
         servers[1].start()

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -87,6 +88,11 @@ def test_one_projection_left_out_is_caught_in_bf16(model, tmp_path, monkeypatch)
     monkeypatch.setattr(sglang_engine, "published_name", lambda name: name.replace("down_proj", "down"))
     with pytest.raises(RunError, match="the sync is broken for down_proj"):
         run(model("qwen2"), tmp_path, "--engine_type sglang --bf16")
+    assert not [
+        child
+        for child in psutil.Process().children()
+        if child.status() != "zombie" and "--served-model-name" in child.cmdline()
+    ]
 
 
 def assert_follows_with_images(model, out, pictures):
