@@ -1,5 +1,7 @@
 """Under torchrun: train each job in turn on one real SGLang server a rank, with the fault that its name asks for."""
 
+import faulthandler
+import gc
 import json
 import sys
 from contextlib import ExitStack
@@ -40,19 +42,22 @@ def shared(*args):
 
 
 def renamed(old, new):
-    return patch.object(sglang_engine, "published_name", lambda name: name.replace(old, new))
+    real = sglang_engine.published_name
+    return patch.object(sglang_engine, "published_name", lambda name: real(name).replace(old, new))
 
 
 FAULTS = {
     "peft_names": renamed("model.layers", "base_model.model.model.layers"),
     "no_o_proj": renamed("o_proj", "out_proj"),
-    "no_tower": patch.object(sglang_engine, "published_name", lambda name: name.replace(".language_model", "")),
+    "no_tower": renamed("merger", "joiner"),
 }
+faulthandler.enable()
 sglang_engine.OwnServer = shared
 ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
     opts, error = cli.parse(flags), ""
+    gc.collect()  # the last job's sharded model is freed here, not by a thread in the middle of this job
     calls.clear()
     loaded.clear()
     with ExitStack() as stack:

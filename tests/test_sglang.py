@@ -110,7 +110,8 @@ def test_a_vision_model_wakes_with_its_tower(model, tmp_path):
     on_two_ranks(tmp_path, jobs, "sglang_runs.py")
     for name in ("adapter", "checkpoint", "merged"):
         assert_follows_with_images(model("qwen2_5_vl"), tmp_path / name, tmp_path)
-    assert not (tmp_path / "no_tower/metrics.jsonl").exists() and seen(tmp_path / "no_tower")["error"]
+    assert not (tmp_path / "no_tower/metrics.jsonl").exists()
+    assert "lost part of it in a sync" in seen(tmp_path / "no_tower")["error"]
 
 
 def test_the_7b_launcher_runs_a_tiny_model_on_two_ranks_with_one_server(model, tmp_path):

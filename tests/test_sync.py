@@ -62,7 +62,7 @@ def test_an_engine_that_stops_following_is_warned_of_and_then_stops_the_run(llam
         BuiltinEngine, "load_adapter", lambda *a: (tmp_path / "options.json").exists() or calls.append(load(*a))
     )
     with pytest.raises(RunError, match="samples from the wrong weights"):
-        run(llama, tmp_path, f"--sync_method adapter --max_steps 60 --actor_learning_rate 1e-4 {more}")
+        run(llama, tmp_path, f"--sync_method adapter --max_steps 60 --actor_learning_rate 3e-4 {more}")
     assert capsys.readouterr().out.count("Warning: sync/logprob_gap has grown") == 1 and calls
 
 
