@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 import logprobs
 import lora
@@ -124,6 +125,9 @@ def load_policy(
         model.disable_input_require_grads()
         for block in lora.blocks(model):
             block.training = True  # the block's flag alone: it turns on recomputation, and no dropout
+    elif base.shares_prompts:
+        for block in lora.blocks(model):
+            block.mlp.forward = partial(_mlp_forward, block.mlp)
     _shard(model, base.dtype)
     policy = Policy(base, settings, model, lora.parameters(model), fingerprint)
     policy.start = policy.snapshot() if moved or settings.rewrites_base else None
@@ -168,8 +172,16 @@ def _shard(model: Any, dtype: torch.dtype) -> None:
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     """What PEFT's layer computes, without its casts and temporaries."""
-    rows = x.reshape(-1, x.shape[-1])
-    low = F.linear(layer.lora_dropout["default"](rows), layer.lora_A["default"].weight)
-    output = F.linear(rows, layer.base_layer.weight, layer.base_layer.bias)
-    output.addmm_(low, layer.lora_B["default"].weight.T, alpha=layer.scaling["default"])
-    return output.view(*x.shape[:-1], -1)
+    rows, base = x.reshape(-1, x.shape[-1]), layer.base_layer
+    low = F.linear(layer.lora_dropout["default"](rows), layer.lora_A["default"].weight) * layer.scaling["default"]
+    # The large product comes last, so that a recomputation, which needs only its inputs, stops before it.
+    return F.linear(low, layer.lora_B["default"].weight, base.bias).addmm_(rows, base.weight.T).view(*x.shape[:-1], -1)
+
+
+def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
+    """A gated MLP that keeps two of its four wide activations, and makes the others again in the backward pass."""
+
+    def rest(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.down_proj(mlp.act_fn(gate) * up)
+
+    return checkpoint(rest, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False)
