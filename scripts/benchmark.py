@@ -184,18 +184,35 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     return work.prompts * products / (size**3 / best)
 
 
-def _measure(side: str, name: str, args: argparse.Namespace, core: int | None = None, **more: Any) -> dict[str, Any]:
+def _measure(side: str, name: str, args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        job = json.dumps(vars(args) | {"side": side, "works": [name], "folder": folder, "core": core} | more)
+        job = json.dumps(vars(args) | {"side": side, "works": [name], "folder": folder, "pin": False} | more)
         child = subprocess.run([sys.executable, __file__, "--job", job], capture_output=True, text=True)
         if child.returncode:
             sys.exit(f"{side} failed on {name}:\n{child.stderr[-4000:]}")
         return json.loads(Path(folder, "result.json").read_text())
 
 
+def _pin_to_cores() -> None:
+    """Keep this process on one CPU core, and the SGLang server that it starts on another."""
+    engines, trainers = ({core} for core in sorted(os.sched_getaffinity(0))[:2])
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.sched_setaffinity(0, trainers)
+    import sglang_server
+
+    start = sglang_server.OwnServer.__init__
+
+    def start_elsewhere(*args: Any) -> None:
+        os.sched_setaffinity(0, engines)  # a child inherits it
+        start(*args)
+        os.sched_setaffinity(0, trainers)
+
+    sglang_server.OwnServer.__init__ = start_elsewhere  # type: ignore[method-assign, assignment]
+
+
 def _do_job(args: argparse.Namespace) -> None:
-    if args.core is not None:
-        os.sched_setaffinity(0, {args.core})
+    if args.pin:
+        _pin_to_cores()
     work, folder = replace(_WORKS[args.works[0]], **getattr(args, "change", {})), Path(args.folder)
     result = (_ours if args.side == "ours" else _trl)(work, args, folder)
     import torch
@@ -227,26 +244,13 @@ def _scaling(args: argparse.Namespace) -> None:
 
 def _overlap(args: argparse.Namespace) -> None:
     """SGLang on one CPU core and the trainer on another, in turn and then sampling ahead."""
-    from sglang_server import OwnServer
-
-    cores = sorted(os.sched_getaffinity(0))
-    flags = f"--model-path {_TEXT} --dtype float32 --enable-lora --max-lora-rank {_RANK} --lora-target-modules all"
-    with tempfile.TemporaryDirectory() as folder:
-        os.sched_setaffinity(0, {cores[0]})
-        server = OwnServer([*flags.split(), "--max-loras-per-batch", "3"], Path(folder, "log"), True, 1)
-        os.sched_setaffinity(0, cores)
-        try:
-            server.wait_until_ready()
-            os.environ.update(SGLANG_ADMIN_API_KEY=server._key, CUDA_VISIBLE_DEVICES="")
-            runs = []
-            for ahead, steps in ((0, 2), (1, 5)):
-                more = f"{args.flags} --engine_type sglang --engine_url {server.url} --max_staleness {ahead}"
-                change = {"prompts": 4, "tokens": 24}
-                runs.append(
-                    _measure("ours", "gsm8k", args, cores[1], flags=more, steps=steps, warmup=1, change=change)["steps"]
-                )
-        finally:
-            server.stop()
+    # Short replies and a KL reference pass make the two stages about as long.
+    work: dict[str, Any] = {"pin": True, "warmup": 1, "change": {"tokens": 12}}
+    flags = f"{args.flags} --use_kl_loss --engine_type sglang --sync_method adapter --max_staleness"
+    runs = [
+        _measure("ours", "gsm8k", args, flags=f"{flags} {ahead}", steps=steps, **work)["steps"]
+        for ahead, steps in ((0, 3), (1, 8))
+    ]
     in_turn, ahead = runs[0][1:], runs[1][2:-1]  # without the steps that fill the queue and empty it
     sample, train, sync = (fmean(step[f"time/{stage}"] for step in in_turn) for stage in ("rollout", "train", "sync"))
     print(f"overlap: alone, sampling takes {sample:.1f} s and training {train:.1f} s; a sync takes {sync:.1f} s")

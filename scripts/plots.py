@@ -19,6 +19,7 @@ def _learning_curve(runs: list[Path], file: str) -> None:
         axes.plot(*zip(*rewards, strict=True), color=colour, label=f"seed {seed}")
         axes.plot(*zip(*scores, strict=True), "o", color=colour, clip_on=False)
     axes.set(xlabel="step", ylim=(0, 1), title="Training reward (lines) and held-out accuracy (dots)")
+    axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(file, dpi=110)
 
@@ -37,7 +38,8 @@ def _timelines(runs: list[_Rows], file: str) -> None:
                 (1, sampled_from, engine_free - sampled_from),
                 (0, trained_from, row["time/train"]),
             ):
-                axes.bar_label(axes.barh(lane, width, left=left, color=f"C{step}"), [step + 1], label_type="center")
+                bar = axes.barh(lane, width, left=left, color=f"C{step}")
+                axes.bar_label(bar, [step + 1 if width > 1 else ""], label_type="center")
             axes.barh(0, row["time/sync"], left=trained_from + row["time/train"], color="black")
         axes.set(yticks=[0, 1], yticklabels=["trainer", "SGLang"], title=f"--max_staleness {ahead}")
     panels[1].set_xlabel("seconds (numbers are steps; black is a sync)")

@@ -15,7 +15,7 @@ import pytest
 import tiny
 from support import REWARD, ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
 
-import sglang_engine
+import sglang_pool
 import sglang_server
 from errors import RunError
 from metrics import Log
@@ -98,6 +98,22 @@ def test_two_ranks_sample_ahead_on_both_servers_and_leave_them_as_they_were(serv
         )  # no adapter is left
 
 
+def test_a_slow_server_gets_less_of_the_work(servers, llama, tmp_path, monkeypatch):
+    call, one_at_a_time, before = Server.call, threading.Lock(), []
+
+    def slowed(server, path, *args, **kwargs):
+        if server.url == servers[0].url and path == "/generate":
+            with one_at_a_time:
+                time.sleep(1)
+        return call(server, path, *args, **kwargs)
+
+    monkeypatch.setattr(Server, "call", slowed)
+    after_steps(monkeypatch, {1: lambda: before.extend(server.groups() for server in servers)})
+    run(llama, tmp_path, f"{remote(servers)} --max_staleness 0 --sync_method adapter --rollout_batch_size 12")
+    slow, fast = (server.groups() - earlier for server, earlier in zip(servers, before, strict=True))
+    assert slow + fast == 24 and 0 < 2 * slow <= fast
+
+
 def test_the_wrong_model_rank_or_key_is_refused(servers, llama, model, tmp_path, monkeypatch):
     for pretrain, more, message in [
         (tiny.build("llama", tmp_path / "other", seed=1), "", "serves another model"),
@@ -134,7 +150,7 @@ def test_a_killed_servers_work_is_redone_and_it_rejoins(servers, llama, tmp_path
 
 
 def test_a_stall_with_no_server_left_stops_the_run(servers, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(sglang_engine, "_QUIET_SECONDS", 1)
+    monkeypatch.setattr(sglang_pool, "_QUIET_SECONDS", 1)
     monkeypatch.setattr(sglang_server, "_HEALTH_SECONDS", 2)
     after_steps(monkeypatch, {1: lambda: servers[0].send(signal.SIGSTOP)})
     with pytest.raises(RunError, match="no SGLang server is left.*has stalled"):
