@@ -21,14 +21,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import ranks
+from _sglang_pool import Host, Job, Pool
+from _sglang_server import OwnServer, Server, check_version
 from engine import Reply, Request, Sampling
 from errors import RunError, notice
 from lora import PEFT_PREFIX, Adapter
 from models import Base
 from options import Options
 from prompts import Prompt
-from sglang_pool import Host, Job, Pool
-from sglang_server import OwnServer, Server, check_version
 
 _PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "qkv_proj", "gate_up_proj"}
 

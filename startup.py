@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import _sglang_server
 import ckpt
 import evaluation
 import fsdp
@@ -20,7 +21,6 @@ import models
 import prompts
 import ranks
 import sglang_engine
-import sglang_server
 from ckpt import Checkpoint
 from engine import Engine
 from errors import RunError, notice
@@ -163,7 +163,7 @@ def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: lis
             )
     elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
         return False
-    elif reason := sglang_server.why_unavailable(base.config):
+    elif reason := _sglang_server.why_unavailable(base.config):
         if opts.engine_type == "sglang":
             raise RunError(f"{reason}: use --engine_type builtin")
         notice(f"{reason}, so the built-in engine samples instead.")

@@ -198,16 +198,16 @@ def _pin_to_cores() -> None:
     engines, trainers = ({core} for core in sorted(os.sched_getaffinity(0))[:2])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, trainers)
-    import sglang_server
+    import _sglang_server
 
-    start = sglang_server.OwnServer.__init__
+    start = _sglang_server.OwnServer.__init__
 
     def start_elsewhere(*args: Any) -> None:
         os.sched_setaffinity(0, engines)  # a child inherits it
         start(*args)
         os.sched_setaffinity(0, trainers)
 
-    sglang_server.OwnServer.__init__ = start_elsewhere  # type: ignore[method-assign, assignment]
+    _sglang_server.OwnServer.__init__ = start_elsewhere  # type: ignore[method-assign, assignment]
 
 
 def _do_job(args: argparse.Namespace) -> None:

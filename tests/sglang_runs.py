@@ -12,8 +12,8 @@ import cli
 import ranks
 import sglang_engine
 import train_colocate
+from _sglang_server import OwnServer
 from errors import RunError
-from sglang_server import OwnServer
 
 calls, loaded, servers, real_free = [], [], [], ranks.free_gpu_cache
 

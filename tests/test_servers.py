@@ -15,11 +15,11 @@ import pytest
 import tiny
 from support import REWARD, ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
 
-import sglang_pool
-import sglang_server
+import _sglang_pool
+import _sglang_server
+from _sglang_server import Server, ServerError
 from errors import RunError
 from metrics import Log
-from sglang_server import Server, ServerError
 
 KEY = "a-key-for-tests"
 
@@ -128,8 +128,8 @@ def test_the_wrong_model_rank_or_key_is_refused(servers, llama, model, tmp_path,
 
 
 def test_anothers_server_on_our_port_is_never_adopted(servers, tmp_path, monkeypatch):
-    monkeypatch.setattr(sglang_server, "_START_SECONDS", 2)
-    own = sglang_server.OwnServer(["--help"], tmp_path / "log", True, 1)
+    monkeypatch.setattr(_sglang_server, "_START_SECONDS", 2)
+    own = _sglang_server.OwnServer(["--help"], tmp_path / "log", True, 1)
     own.url = servers[0].url
     with pytest.raises(ServerError, match="did not start"):
         own.wait_until_ready()
@@ -150,8 +150,8 @@ def test_a_killed_servers_work_is_redone_and_it_rejoins(servers, llama, tmp_path
 
 
 def test_a_stall_with_no_server_left_stops_the_run(servers, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(sglang_pool, "_QUIET_SECONDS", 1)
-    monkeypatch.setattr(sglang_server, "_HEALTH_SECONDS", 2)
+    monkeypatch.setattr(_sglang_pool, "_QUIET_SECONDS", 1)
+    monkeypatch.setattr(_sglang_server, "_HEALTH_SECONDS", 2)
     after_steps(monkeypatch, {1: lambda: servers[0].send(signal.SIGSTOP)})
     with pytest.raises(RunError, match="no SGLang server is left.*has stalled"):
         run(llama, tmp_path, f"{remote(servers[:1])} --max_staleness 0 --sync_method adapter")

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from _sglang_server import Server, ServerError
 from engine import Reply, Request
 from errors import RunError, first_line, notice
-from sglang_server import Server, ServerError
 
 _QUIET_SECONDS, _STALL_CHECKS = 15, 3  # a busy server that is quiet this long is asked; it may fail that often
 
