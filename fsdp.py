@@ -126,8 +126,8 @@ def load_policy(
         for block in lora.blocks(model):
             block.training = True  # the block's flag alone: it turns on recomputation, and no dropout
     elif base.shares_prompts:
-        for block in lora.blocks(model):
-            block.mlp.forward = partial(_mlp_forward, block.mlp)
+        for mlp in (block.get_submodule("mlp") for block in lora.blocks(model)):
+            mlp.forward = partial(_mlp_forward, mlp)
     _shard(model, base.dtype)
     policy = Policy(base, settings, model, lora.parameters(model), fingerprint)
     policy.start = policy.snapshot() if moved or settings.rewrites_base else None
