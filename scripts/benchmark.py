@@ -244,9 +244,9 @@ def _scaling(args: argparse.Namespace) -> None:
 
 def _overlap(args: argparse.Namespace) -> None:
     """SGLang on one CPU core and the trainer on another, in turn and then sampling ahead."""
-    # Short replies and a KL reference pass make the two stages about as long.
+    # Short replies make the two stages about as long. Where sampling is still slower, add --flags=--use_kl_loss.
     work: dict[str, Any] = {"pin": True, "warmup": 1, "change": {"tokens": 12}}
-    flags = f"{args.flags} --use_kl_loss --engine_type sglang --sync_method adapter --max_staleness"
+    flags = f"{args.flags} --engine_type sglang --sync_method adapter --max_staleness"
     runs = [
         _measure("ours", "gsm8k", args, flags=f"{flags} {ahead}", steps=steps, **work)["steps"]
         for ahead, steps in ((0, 3), (1, 8))

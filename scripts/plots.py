@@ -29,17 +29,16 @@ def _timelines(runs: list[_Rows], file: str) -> None:
     figure, panels = plt.subplots(2, figsize=(8, 3.2), sharex=True, layout="constrained")
     for ahead, (axes, rows) in enumerate(zip(panels, runs, strict=True)):
         starts = [sum(row["time/step"] for row in rows[:step]) for step in range(len(rows))]
-        engine_free = 0.0
         for step, row in enumerate(rows):
             handed_over, trained_from = starts[max(0, step - ahead)], starts[step] + row["time/wait"]
-            sampled_from = max(handed_over, engine_free)  # a batch that shares the engine is drawn after the other
-            engine_free = max(engine_free, handed_over + row["time/rollout"])
-            for lane, left, width in (
-                (1, sampled_from, engine_free - sampled_from),
-                (0, trained_from, row["time/train"]),
+            # The first batches are handed over together, so they share the engine's lane.
+            sharing, place = (ahead + 1, step) if step <= ahead else (1, 0)
+            for bottom, height, left, width in (
+                (0.6 + 0.8 * place / sharing, 0.8 / sharing, handed_over, row["time/rollout"]),
+                (-0.4, 0.8, trained_from, row["time/train"]),
             ):
-                bar = axes.barh(lane, width, left=left, color=f"C{step}")
-                axes.bar_label(bar, [step + 1 if width > 1 else ""], label_type="center")
+                bar = axes.barh(bottom, width, height, left=left, align="edge", color=f"C{step}")
+                axes.bar_label(bar, [step + 1], label_type="center")
             axes.barh(0, row["time/sync"], left=trained_from + row["time/train"], color="black")
         axes.set(yticks=[0, 1], yticklabels=["trainer", "SGLang"], title=f"--max_staleness {ahead}")
     panels[1].set_xlabel("seconds (numbers are steps; black is a sync)")
