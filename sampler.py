@@ -17,7 +17,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+import _matmul
 import logprobs
+import lora
 import ranks
 from engine import Group, Reply, Request, Sampling
 from errors import RunError
@@ -30,7 +32,7 @@ _PREFILL_TOKENS = 1024
 
 
 class BuiltinEngine:
-    """See `engine.Engine`. It starts with no weights, and keeps the tensors that it is given without copying."""
+    """See `engine.Engine`. It starts with no weights, and copies only those that it packs for the CPU."""
 
     servers, external = 1, False
 
@@ -40,11 +42,16 @@ class BuiltinEngine:
         self._live: tuple[Adapter, float] = ({}, 0.0)  # the adapter and scale for new requests
         self._serving = self._live  # and for the batch that is running
         self._worker = ThreadPoolExecutor(1) if background else None
+        # Only in these models is it known that nothing but a layer's own forward reads its weight.
+        blocks = set(lora.blocks(self._model).modules()) if base.shares_prompts else set()
+        self._packed: set[str] = set()
         for name, module in self._model.named_modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(ranks.device()))
             if isinstance(module, nn.Linear):
                 module.forward = partial(self._linear, name, module)  # type: ignore[method-assign]
+                if module in blocks:
+                    self._packed.add(f"{name}.weight")
         if base.shares_prompts:
             logprobs.share_prompts(self._model)
 
@@ -60,6 +67,7 @@ class BuiltinEngine:
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         weights = {name: weight.to(ranks.device()) for name, weight in weights.items()}
+        weights |= {name: _matmul.packed(weights[name]) for name in self._packed & weights.keys()}
         if unknown := self._model.load_state_dict(weights, strict=False, assign=True).unexpected_keys:
             raise RunError(f"the sync is broken: the built-in engine has no weight named {unknown[0]}")
 
@@ -77,9 +85,8 @@ class BuiltinEngine:
         self._live = ({name: half.to(ranks.device(), copy=True) for name, half in adapter.items()}, scale)
 
     def discard(self, names: Collection[str]) -> None:
-        gone = {
-            name: torch.empty_like(w, device="meta") for name, w in self._model.state_dict().items() if name in names
-        }
+        weights = self._model.state_dict().items()
+        gone = {name: torch.empty(w.shape, dtype=w.dtype, device="meta") for name, w in weights if name in names}
         self._model.load_state_dict(gone, strict=False, assign=True)
 
     def sleep(self) -> None:
@@ -94,13 +101,10 @@ class BuiltinEngine:
 
     def _linear(self, name: str, layer: nn.Linear, x: Tensor) -> Tensor:
         rows, (adapter, scale) = x.reshape(-1, x.shape[-1]), self._serving
-        if x.is_cpu and 4 <= len(rows) <= 128 and layer.bias is None:
-            output = (layer.weight @ rows.T).T  # MKL is up to twice as fast this way round on few rows
-        else:
-            output = F.linear(rows, layer.weight, layer.bias)
+        output = _matmul.linear(rows, layer.weight, layer.bias)
         if (a := adapter.get(f"{name}.lora_A.weight")) is not None:
             output.addmm_(rows @ a.T, adapter[f"{name}.lora_B.weight"].T, alpha=scale)
-        return output.contiguous().view(*x.shape[:-1], -1)
+        return output.view(*x.shape[:-1], -1)
 
     @torch.inference_mode()
     def _run(self, requests: Sequence[Request], sampling: Sampling, adapter: tuple[Adapter, float]) -> None:
