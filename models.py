@@ -69,7 +69,7 @@ def describe(opts: Options) -> Base:
             )
         images = Images(transformers.AutoProcessor.from_pretrained(name), opts.max_pixels) if sees else None
         tokenizer = images.processor.tokenizer if images else transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise RunError(
             f"--pretrain {name} is not a model folder or Hub model that loads: {first_line(error)}"
         ) from error

@@ -1,6 +1,6 @@
 """Step time and peak memory beside TRL's GRPOTrainer, on the same work, in one run.
 
-    pip install trl matplotlib num2words
+    pip install trl matplotlib
     python scripts/benchmark.py [WORK ...] [--gsm8k FOLDER] [--geo3k FOLDER]
 
 Each side runs in a process of its own, one after the other. docs/performance.md has the method.
