@@ -43,15 +43,13 @@ class BuiltinEngine:
         self._serving = self._live  # and for the batch that is running
         self._worker = ThreadPoolExecutor(1) if background else None
         # Only in these models is it known that nothing but a layer's own forward reads its weight.
-        blocks = set(lora.blocks(self._model).modules()) if base.shares_prompts else set()
-        self._packed: set[str] = set()
+        layers = lora.targets(self._model, lora.Settings(targets=("all-linear",))) if base.shares_prompts else []
+        self._packed = {f"{layer}.weight" for layer in layers}
         for name, module in self._model.named_modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(ranks.device()))
             if isinstance(module, nn.Linear):
                 module.forward = partial(self._linear, name, module)  # type: ignore[method-assign]
-                if module in blocks:
-                    self._packed.add(f"{name}.weight")
         if base.shares_prompts:
             logprobs.share_prompts(self._model)
 
