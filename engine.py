@@ -1,35 +1,84 @@
-"""What the loop asks of an engine, and what comes back. Token ids cross this line, never text."""
+"""What the loop asks of an engine, and what comes back.
+
+Token ids cross this line, and sampled ids are never decoded and encoded again. An engine reads text
+only to look for a stop string.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from lora import Adapter
-from prompts import Prompt
+    from lora import Adapter
+    from prompts import Prompt
 
 
 @dataclass(frozen=True)
 class Sampling:
     n: int  # replies a prompt
-    max_tokens: int
+    max_tokens: int  # of a whole reply, the world's tokens included
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()  # with none, every reply runs to full length
+    stop_texts: tuple[str, ...] = ()  # a turn also ends with the token that completes one of these
 
 
 @dataclass
 class Reply:
+    """All that follows a prompt: one turn of the policy, or a whole episode with the world's answers in it."""
+
     ids: list[int]  # with the stop token, if there was one
-    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut
-    finished: bool  # it ended with a stop token
+    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut; 0 at the world's tokens
+    finished: bool  # its last turn ended with a stop token or a stop string, and nothing was cut off
     text: str = ""
     rewards: dict[str, float] = field(default_factory=dict)
     reward: float = 0.0
     advantage: float = 0.0
+    mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
+    token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
+    turns: int = 1
+    tool_errors: int = 0
+
+    def __post_init__(self) -> None:
+        self.mask = self.mask or [1] * len(self.ids)
+
+    @property
+    def length(self) -> int:
+        """How many tokens the policy wrote."""
+        return sum(self.mask)
+
+    def written(self, values: Sequence[Any]) -> list[Any]:
+        """Of one value for each token, those at the tokens that the policy wrote."""
+        return [value for value, is_policys in zip(values, self.mask, strict=True) if is_policys]
+
+    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
+        self.ids += ids
+        self.logprobs += logprobs
+        self.mask += [1] * len(ids)
+
+    def add_answer(self, ids: Sequence[int]) -> None:
+        """Append what the world said."""
+        self.ids += ids
+        self.logprobs += [0.0] * len(ids)
+        self.mask += [0] * len(ids)
+
+
+class World(Protocol):
+    """The other side of one episode."""
+
+    def answer(self, reply: Reply) -> Future[list[int]]:
+        """Called after every turn, a cut-off one too, with `reply.finished` set for that turn. It does not block.
+
+        The result is the ids that stand before the next turn, which leave room for at least one token of it.
+        No ids end the episode, and an exception fails the request. The engine leaves `reply` alone meanwhile.
+        """
 
 
 @dataclass
@@ -49,6 +98,7 @@ class Request:
     seed: int
     server: int | None = None  # which of this rank's servers must answer; any, by default
     replies: Future[list[Reply]] = field(default_factory=Future)
+    worlds: Sequence[World] = ()  # one for each reply; with none, a reply is a single turn
 
 
 class Engine(Protocol):

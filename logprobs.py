@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-import _matmul
+from _lora_grpo.layers import matmul
 from engine import Group
 from vision import Images
 
@@ -148,14 +148,14 @@ class _Head(torch.autograd.Function):
         width = max(512, _CHUNK[hidden.device.type] // len(hidden))
         for first in range(0, len(weight), width):
             rows, at = weight[first : first + width], targets[:, None] - first
-            logits = _matmul.linear(hidden, rows).float().div_(temperature)  # [tokens, width]
+            logits = matmul.linear(hidden, rows).float().div_(temperature)  # [tokens, width]
             chosen = logits.gather(1, at.clamp(0, len(rows) - 1)).where(at >= 0, chosen)
             earlier, top = top, top.maximum(logits.amax(1, keepdim=True))
             fade, e = (earlier - top).exp(), (logits - top).exp_()
             total = total * fade + e.sum(1, keepdim=True)
             of_logits = of_logits * fade + logits.mul_(e).sum(1, keepdim=True)
             if ctx.needs_input_grad[0]:
-                of_weights.mul_(fade).add_(_matmul.linear(e.to(rows.dtype), rows.T))
+                of_weights.mul_(fade).add_(matmul.linear(e.to(rows.dtype), rows.T))
         # d logp / d hidden = (the target's row - the mean row under the softmax) / temperature
         ctx.slope = ((weight[targets] - of_weights / total) / temperature).to(hidden.dtype)
         entropy = (top - of_logits / total + total.log())[:, 0]

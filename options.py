@@ -20,9 +20,9 @@ def _flag(group: str, default: Any, help: str, **limits: float) -> Any:
     return field(default=default, metadata={"group": group, "help": help, "limits": limits})
 
 
-_model, _lora, _data, _reward, _sampling, _update, _engine, _output, _mode = (
+_model, _lora, _data, _reward, _episodes, _sampling, _update, _engine, _output, _mode = (
     partial(_flag, group)
-    for group in ("model", "LoRA", "data", "reward", "sampling", "update", "engine", "output", "mode")
+    for group in ("model", "LoRA", "data", "reward", "episodes", "sampling", "update", "engine", "output", "mode")
 )
 
 
@@ -57,6 +57,14 @@ class Options:
     label_key: str = _data("", "column of the gold answer (default: found by name)")
     images_key: str = _data("", "column of the images (default: found by name)")
     system_prompt: str = _data("", "system message of every prompt, in place of the data's own")
+    system_prompt_file: str = _data("", "the same, from a text file")
+    prompt_template: str = _data("", "the user's message, with columns as {name}")
+    chat_template: str = _data("", "a Jinja file in place of the model's template; none leaves the text as it is")
+    chat_template_kwargs: str = _data("", 'JSON for the template, such as {"enable_thinking": false}')
+    reply_prefix: str = _data("", "text that every reply goes on from")
+    prompt_data_probs: str = _data("", "how often each source of --prompt_data A,B is drawn, as 0.7,0.3")
+    eval_holdout: float | None = _data(None, "evaluate on this many training rows, or this share of them", above=0)
+    skip_bad_rows: bool = _data(False, "list the rows that cannot be read, and go on without them")
     max_samples: int | None = _data(None, "train on the first N rows only", at_least=1)
     max_eval_samples: int | None = _data(None, "evaluate on the first N rows of each set only", at_least=1)
     prompt_max_len: int = _data(2048, "drop prompts of more tokens than this, images included", at_least=1)
@@ -68,15 +76,21 @@ class Options:
         (), "NAME[=WEIGHT] ..., where NAME is accuracy, format, brevity or FILE.py:FUNCTION (default: accuracy)"
     )
     reward_workers: int = _reward(32, "replies scored at once, each in a thread", at_least=1)
+    reward_timeout: float = _reward(600.0, "most seconds for one call of a reward, tool or environment", above=0)
     brevity_chars: int = _reward(200, "brevity is 1 up to this many characters", at_least=0)
     overlong_buffer: bool = _reward(False, "DAPO's penalty, from 0 to -1 over the last tokens that a reply may use")
     overlong_buffer_len: int | None = _reward(None, "how many tokens that is (default: a fifth)", at_least=1)
+
+    tools: tuple[str, ...] = _episodes((), "FILE.py:FUNCTION ..., which the model may call")
+    environment: str = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's")
+    max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
     rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
     n_samples_per_prompt: int = _sampling(8, "replies a prompt: the group that GRPO compares", at_least=2)
     generate_max_len: int = _sampling(512, "most tokens a reply; 20 for the built-in task", at_least=1)
     temperature: float = _sampling(1.0, "sampling temperature; log-probs use it too", above=0)
     top_p: float = _sampling(1.0, "nucleus sampling; the bias below 1 is not corrected", above=0, at_most=1)
+    stop: tuple[str, ...] = _sampling((), "a turn also ends with the token that completes one of these texts")
     ignore_eos: bool = _sampling(False, "sample every training reply to full length, for benchmarks")
     dynamic_sampling: bool = _sampling(False, "replace groups whose rewards are tied, as DAPO does")
     dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement a step", at_least=1)
@@ -96,12 +110,18 @@ class Options:
     max_norm: float = _update(1.0, "clip the gradient to this norm", above=0)
     eps_clip: float = _update(0.2, "PPO clips the ratio to 1 - this and 1 + this", above=0, below=1)
     eps_clip_high: float | None = _update(None, "an upper clip of its own, as in DAPO", above=0)
-    advantage_estimator: Literal["group_norm", "group_mean"] = _update(
-        "group_norm", "group_mean does not divide by the standard deviation, as in Dr. GRPO"
+    advantage_estimator: Literal["group_norm", "group_mean", "rloo", "reinforce_baseline"] = _update(
+        "group_norm", "GRPO's, Dr. GRPO's, leave-one-out, or REINFORCE++'s with a baseline"
     )
-    loss_agg_mode: Literal["token-mean", "seq-mean-token-mean"] = _update(
-        "token-mean", "weigh all tokens alike, or all replies; --use_gspo defaults to the latter"
+    loss_agg_mode: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"] = _update(
+        "token-mean", "divide by the update's tokens, each reply's (--use_gspo's default) or --generate_max_len"
     )
+    policy_loss: Literal["ppo", "cispo"] = _update("ppo", "cispo clips a token's weight and keeps its gradient")
+    mask_truncated: bool = _update(False, "leave replies that were cut off out of the loss, as DAPO does")
+    entropy_coef: float = _update(0.0, "weight of a bonus for each token's entropy", at_least=0)
+    teacher: str = _update("", "distil from this model, or this PEFT adapter on the run's own base")
+    teacher_coef: float = _update(1.0, "weight of the teacher's term in each token's advantage", above=0)
+    old_from_engine: bool = _update(False, "take the old log-probs from the engine, which saves a pass")
     use_gspo: bool = _update(False, "clip one ratio a reply, as in GSPO")
     use_kl_loss: bool = _update(False, "add a KL penalty towards the policy of step 0")
     init_kl_coef: float = _update(0.01, "weight of that penalty", at_least=0)
@@ -124,6 +144,7 @@ class Options:
     ckpt_path: str = _output("", "folder of the periodic checkpoints (default: --save_path)")
     save_steps: int = _output(20, "checkpoint every N steps; 0 leaves only final_ckpt", at_least=0)
     max_ckpt_num: int = _output(3, "periodic checkpoints kept", at_least=1)
+    save_best: bool = _output(False, "keep the adapter with the best held-out reward in best_ckpt")
     load_checkpoint: bool = _output(False, "continue from the newest checkpoint, if there is one")
     save_trajectories: bool = _output(False, "write every reply to trajectories/step<N>.jsonl")
     eval_steps: int = _output(50, "evaluate at the start, every N steps and at the end; 0 never does", at_least=0)
@@ -133,6 +154,7 @@ class Options:
     wandb_run_name: str = _output("", "W&B run name")
 
     mode: Literal["train", "bench", "export"] = _mode("train", "bench scores a run's checkpoints; export merges one")
+    checkpoint: str = _mode("", "best, a step or a folder: what bench scores and export merges")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
 
     def __post_init__(self) -> None:

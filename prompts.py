@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,11 @@ class Prompt:
     images: list[Source]
     answer: str
     row: dict[str, Any]
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the chat that `text` was rendered from
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas that `text` shows
+    is_chat: bool = False  # the data holds messages, not a string
+    source: str = ""  # the row's `data_source`, else the name of its data set
+    alternatives: tuple[str, ...] = ()  # where the row lists several right answers, each of them
 
 
 class Prompts:

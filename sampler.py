@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-import _matmul
 import logprobs
 import lora
 import ranks
+from _lora_grpo.layers import matmul
 from engine import Group, Reply, Request, Sampling
 from errors import RunError
 from lora import Adapter
@@ -65,7 +65,7 @@ class BuiltinEngine:
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         weights = {name: weight.to(ranks.device()) for name, weight in weights.items()}
-        weights |= {name: _matmul.packed(weights[name]) for name in self._packed & weights.keys()}
+        weights |= {name: matmul.packed(weights[name]) for name in self._packed & weights.keys()}
         if unknown := self._model.load_state_dict(weights, strict=False, assign=True).unexpected_keys:
             raise RunError(f"the sync is broken: the built-in engine has no weight named {unknown[0]}")
 
@@ -99,7 +99,7 @@ class BuiltinEngine:
 
     def _linear(self, name: str, layer: nn.Linear, x: Tensor) -> Tensor:
         rows, (adapter, scale) = x.reshape(-1, x.shape[-1]), self._serving
-        output = _matmul.linear(rows, layer.weight, layer.bias)
+        output = matmul.linear(rows, layer.weight, layer.bias)
         if (a := adapter.get(f"{name}.lora_A.weight")) is not None:
             output.addmm_(rows @ a.T, adapter[f"{name}.lora_B.weight"].T, alpha=scale)
         return output.view(*x.shape[:-1], -1)

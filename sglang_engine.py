@@ -21,8 +21,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import ranks
-from _sglang_pool import Host, Job, Pool
-from _sglang_server import OwnServer, Server, check_version
+from _lora_grpo.sglang.pool import Host, Job, Pool
+from _lora_grpo.sglang.server import OwnServer, Server, check_version
 from engine import Reply, Request, Sampling
 from errors import RunError, notice
 from lora import PEFT_PREFIX, Adapter

@@ -6,12 +6,11 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-import _sglang_server
 import ckpt
 import evaluation
 import fsdp
@@ -21,8 +20,9 @@ import models
 import prompts
 import ranks
 import sglang_engine
+from _lora_grpo.run import hardware
 from ckpt import Checkpoint
-from engine import Engine
+from engine import Engine, Group
 from errors import RunError, notice
 from metrics import Log
 from models import Base
@@ -37,6 +37,12 @@ from trainer import Trainer
 
 
 @dataclass
+class Outcome:
+    adapter: Path  # a plain PEFT folder
+    scores: dict[str, float]  # of the last evaluation, by tag
+
+
+@dataclass
 class Run:
     opts: Options  # with every `auto` and default path filled in
     done: int  # steps that an earlier launch trained
@@ -48,6 +54,38 @@ class Run:
     log: Log
     held_out: list[Prompts]
     rewards: Rewards
+    _scores: dict[str, list[evaluation.Result]] = field(default_factory=dict)
+
+    def steps_to_go(self) -> Iterator[int]:
+        """The steps that are left, counted from 1. A fresh run is evaluated before the first."""
+        if self.held_out and self.done == 0:
+            self.log.write(0, self._evaluate_current(0))
+        while self.done < self.steps and not self.rollout.exhausted():
+            yield self.done + 1
+
+    def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
+        """Log a finished step, and evaluate and save where that is due."""
+        opts, self.done = self.opts, step
+        self.log.progress(step, self.steps, metrics)
+        if self.held_out and (step % opts.eval_steps == 0 or step == self.steps or self.rollout.exhausted()):
+            metrics |= self._evaluate_current(step)
+        self.log.replies(step, groups)
+        self.log.write(step, metrics)
+        if opts.save_steps and step % opts.save_steps == 0:
+            ckpt.save(self.trainer, self.sync, self.rollout.position(), step, opts)
+
+    def finish(self) -> Outcome:
+        """Save the final adapter, and sum the run up."""
+        final = ckpt.save(self.trainer, self.sync, self.rollout.position(), self.done, self.opts, final=True)
+        if self._scores:
+            notice(f"\n{evaluation.table(self._scores)}\n")
+        notice(f"Adapter: {final}\nCurves:  tensorboard --logdir {Path(self.opts.save_path) / 'tensorboard'}")
+        return Outcome(final, evaluation.tags("eval", next(reversed(self._scores.values()), [])))
+
+    def _evaluate_current(self, step: int) -> dict[str, float]:
+        with self.sync.current(step):
+            self._scores[f"step {step}"] = results = self.evaluate(step)
+        return evaluation.tags("eval", results)
 
     def evaluate(self, step: int) -> list[evaluation.Result]:
         stop_ids = self.trainer.policy.base.stop_ids
@@ -82,9 +120,9 @@ def start(opts: Options) -> Iterator[Run]:
         opts,
         rewards=opts.rewards or ("accuracy",),
         dtype="bf16" if base.dtype == torch.bfloat16 else "fp32",
-        engine_type="sglang" if _uses_sglang(opts, base, settings, layers) else "builtin",
+        engine_type="sglang" if hardware.uses_sglang(opts, base, settings, layers) else "builtin",
     )
-    _tune_for_device(opts)
+    hardware.tune_for_device(opts)
     notice(f"{base.name} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {opts.engine_type} engine")
 
     with ExitStack() as stack:
@@ -152,43 +190,6 @@ def _longest_prompt(opts: Options, base: Base) -> int:
     if opts.generate_max_len + 1 >= context:
         raise RunError(f"--generate_max_len {opts.generate_max_len} leaves no room in the model's {context} positions")
     return min(opts.prompt_max_len, context - opts.generate_max_len - 1)
-
-
-def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:
-    if opts.engine_url:
-        if settings.rewrites_base:
-            raise RunError(
-                f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
-                "only an adapter: choose another initialisation, or drop --engine_url"
-            )
-    elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
-        return False
-    elif reason := _sglang_server.why_unavailable(base.config):
-        if opts.engine_type == "sglang":
-            raise RunError(f"{reason}: use --engine_type builtin")
-        notice(f"{reason}, so the built-in engine samples instead.")
-        return False
-    elif ranks.local_size() % opts.engine_tp_size:
-        raise RunError(f"--engine_tp_size {opts.engine_tp_size} must divide this machine's {ranks.local_size()} ranks")
-    if opts.sync_method == "adapter":
-        sglang_engine.check_adapter(layers)
-    return True
-
-
-def _tune_for_device(opts: Options) -> None:
-    on_gpu, own_sglang = ranks.device().type == "cuda", opts.engine_type == "sglang" and not opts.engine_url
-    has_flash = on_gpu and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= (8, 0)
-    if opts.flash_attn and has_flash:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # torch's next choice is FlashAttention
-    idle = {
-        "--flash_attn": opts.flash_attn and not has_flash,
-        "--adam_offload": opts.adam_offload and not on_gpu,
-        "--enable_engine_sleep": opts.enable_engine_sleep and not on_gpu,
-        "--engine_mem_util": opts.engine_mem_util and not (on_gpu and own_sglang),
-        "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
-    }
-    if flags := [flag for flag, unused in idle.items() if unused]:
-        notice(f"No gain from {', '.join(flags)} with this device, dtype and engine.")
 
 
 def _trainer(opts: Options, base: Base, settings: lora.Settings, train: Prompts, resumed: Checkpoint | None) -> Trainer:

@@ -198,7 +198,7 @@ def _pin_to_cores() -> None:
     engines, trainers = ({core} for core in sorted(os.sched_getaffinity(0))[:2])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, trainers)
-    import _sglang_server
+    from _lora_grpo.sglang import server as _sglang_server
 
     start = _sglang_server.OwnServer.__init__
 

@@ -12,7 +12,7 @@ import cli
 import ranks
 import sglang_engine
 import train_colocate
-from _sglang_server import OwnServer
+from _lora_grpo.sglang.server import OwnServer
 from errors import RunError
 
 calls, loaded, servers, real_free = [], [], [], ranks.free_gpu_cache

@@ -15,9 +15,9 @@ import pytest
 import tiny
 from support import REWARD, ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
 
-import _sglang_pool
-import _sglang_server
-from _sglang_server import Server, ServerError
+from _lora_grpo.sglang import pool as _sglang_pool
+from _lora_grpo.sglang import server as _sglang_server
+from _lora_grpo.sglang.server import Server, ServerError
 from errors import RunError
 from metrics import Log
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from _sglang_server import Server, ServerError
+from _lora_grpo.sglang.server import Server, ServerError
 from engine import Reply, Request
 from errors import RunError, first_line, notice
 

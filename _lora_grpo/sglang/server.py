@@ -109,7 +109,7 @@ class OwnServer(Server):
         # Its shards meet through a file and loopback; torch's TCP store would listen on every interface.
         env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder}/store"}
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        module = [str(Path(__file__).with_name("sglang_cpu"))] if on_cpu else ["-m", "sglang.launch_server"]
+        module = [str(Path(__file__).parents[2] / "sglang_cpu")] if on_cpu else ["-m", "sglang.launch_server"]
         address = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", self._name]
         with log.open("a") as file:
             self.process = subprocess.Popen(

@@ -1,0 +1,1 @@
+"""From a file's rows to chats: columns, templates, gold answers and order."""

@@ -1,0 +1,1 @@
+"""Running the user's code and the grader: loading, calling conventions and time limits."""

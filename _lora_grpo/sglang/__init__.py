@@ -1,0 +1,1 @@
+"""SGLang's servers: starting them, calling them and sharing work among them."""
