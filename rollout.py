@@ -63,7 +63,16 @@ class Rollout:
         return not (self._queue or self._owed or self._order.has_more())
 
     def collect(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
-        """The groups of `step`, the same on every rank, with advantages; and their metrics."""
+        """`sample`, with each reply's advantage filled in."""
+        groups, metrics = self.sample(step, steps, version)
+        for group in groups:
+            values = grpo.advantages([reply.reward for reply in group.replies], self._opts.advantage_estimator)
+            for reply, advantage in zip(group.replies, values, strict=True):
+                reply.advantage = advantage
+        return groups, metrics
+
+    def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
+        """The groups of `step` with their rewards, the same on every rank; and their metrics."""
         opts, began = self._opts, perf_counter()
         for ahead in range(step + len(self._queue), min(step + opts.max_staleness, steps) + 1):
             if rows := self._owed.popleft() if self._owed else self._order.take(opts.rollout_batch_size):
@@ -77,10 +86,6 @@ class Rollout:
             batches.append(self._start_training(rows, version, (step, attempt)))
             sampled += self.finish(batches[-1])
         groups = sorted(sampled, key=lambda group: group.tied)[:wanted] if opts.dynamic_sampling else sampled
-        for group in groups:
-            values = grpo.advantages([reply.reward for reply in group.replies], opts.advantage_estimator)
-            for reply, advantage in zip(group.replies, values, strict=True):
-                reply.advantage = advantage
         metrics = self._metrics(sampled) | {"rollout/staleness": fmean(step - 1 - group.version for group in groups)}
         return groups, metrics | {"time/rollout": sum(b.seconds for b in batches), "time/wait": perf_counter() - began}
 
