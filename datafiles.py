@@ -4,7 +4,6 @@ Parquet, Hub and `save_to_disk` data go through `datasets`. JSON and CSV go thro
 readers, because `datasets` would turn an answer such as 007 into 7 and refuses mixed columns.
 """
 
-import codecs
 import csv
 import io
 import json
@@ -15,9 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from errors import RunError, first_line, notice
+import charset_normalizer
+
+from errors import RunError, first_line
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
@@ -95,7 +97,7 @@ def _read_files(name: str, files: list[Path], headers: Collection[str]) -> Table
         return table
     table.places = []
     for file in files:
-        text = _decode(file)
+        text = read_text(file)
         for place, row in _csv_rows(file, text, headers, table) if suffix.endswith("sv") else _json_rows(file, text):
             if not isinstance(row, dict):
                 raise RunError(f"{file}, {place}: expected an object with a prompt and an answer")
@@ -104,22 +106,16 @@ def _read_files(name: str, files: list[Path], headers: Collection[str]) -> Table
     return table
 
 
-def _decode(file: Path) -> str:
-    data = file.read_bytes()
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a byte order mark
+def read_text(file: Path, flag: str = "") -> str:
+    """A text file in any of the usual encodings, with plain line ends."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        problem = RunError(f"{file}, line {line}: not valid {encoding.upper()}; save the file as UTF-8")
-        if encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():  # damaged, not another encoding
-            raise problem from error
-        try:
-            text = codecs.decode(data, "cp1252")
-        except UnicodeDecodeError:
-            raise problem from error
-        notice(f"{file} is not UTF-8 (line {line}), so it is read as Windows-1252.")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+        data = file.expanduser().read_bytes()
+    except OSError as error:
+        raise RunError(f"cannot read {flag} {file}: {error.strerror}") from error
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if decoded is None:
+        raise RunError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+    return re.sub(r"\r+\n|\r", "\n", str(decoded)).rstrip("\x1a")
 
 
 def _json_rows(file: Path, text: str) -> Iterator[tuple[str, Any]]:

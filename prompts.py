@@ -6,15 +6,16 @@ import math
 import random
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import answers
 import datafiles
+from _lora_grpo.data.chat import Chat, with_image_marks
 from datafiles import Table
 from errors import RunError, first_line, notice
 from options import ARITHMETIC, Options
@@ -48,7 +49,16 @@ class Prompt:
 class Prompts:
     """One data set. Every row is checked at start-up, but tokens and pixels are made on demand."""
 
-    def __init__(self, table: Table, tokenizer: Any, images: Images | None, opts: Options, limit: int | None) -> None:
+    def __init__(
+        self,
+        table: Table,
+        tokenizer: Any,
+        images: Images | None,
+        opts: Options,
+        limit: int | None,
+        tools: Sequence[Any] = (),
+    ) -> None:
+        self.chat, self._tools, self._blank = Chat(tokenizer, images, opts), list(tools), bool(opts.environment)
         self.name, self._table, self._tokenizer, self._images = table.name, table, tokenizer, images
         self._system, self._columns = opts.system_prompt, table.columns
         if not len(table.rows):
@@ -64,9 +74,24 @@ class Prompts:
     def __getitem__(self, index: int) -> Prompt:
         row, where = self._table.rows[index], self._table.where(index)
         text, sources, answer = self._read(index, row)
-        bare_ids = self._tokenize([text])[0]
-        ids = self._images.inputs(text, sources)["input_ids"][0].tolist() if self._images and sources else bare_ids
-        return Prompt(index, where, text, ids, bare_ids, sources, answer, row)
+        asked = _field(row, self._keys["input_key"])
+        messages = _messages(asked, self._system)[0]
+        while messages[-1]["role"] == "assistant":
+            messages.pop()
+        source, is_chat = str(row.get("data_source") or self.name), isinstance(_from_text(asked), list)
+        prompt = Prompt(index, where, text, [], [], sources, answer, row, [], self._tools, is_chat, source)
+        return self.with_messages(prompt, with_image_marks(messages, len(sources)))
+
+    def with_messages(self, prompt: Prompt, messages: list[dict[str, Any]]) -> Prompt:
+        """The same row, images and tools under another chat."""
+        text = self.chat.render(messages, prompt.tools, len(prompt.images))
+        ids = bare_ids = self.chat.encode_prompts([text], bool(prompt.images))[0]
+        if self._images and prompt.images:
+            ids = self._images.inputs(text, prompt.images)["input_ids"][0].tolist()
+        return replace(prompt, text=text, ids=ids, bare_ids=bare_ids, messages=messages)
+
+    def order(self, opts: Options, position: int = 0) -> "Order":
+        return Order(self.indices, opts.num_episodes, opts.seed, not opts.no_shuffle, position)
 
     def ordering(self, opts: Options) -> dict[str, Any]:
         """All that a saved position in these prompts depends on."""
@@ -80,8 +105,7 @@ class Prompts:
         return [message["content"] for message in messages if message["role"] != "assistant"][-1]
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        templated = bool((self._images.processor if self._images else self._tokenizer).chat_template)
-        return self._tokenizer(texts, add_special_tokens=not templated)["input_ids"]  # a template writes its own BOS
+        return self.chat.encode_prompts(texts)
 
     def _column(self, flag: str, given: str, sample: list[dict[str, Any]]) -> str:
         if flag == "label_key" and self.lightrft and given in ("label", "extra_info.label"):
@@ -95,7 +119,9 @@ class Prompts:
                 ["prompt"] if isinstance(_field(sample[0], "prompt"), list) else [k for k in found if k != "messages"]
             )
         columns = ", ".join(self._columns)
-        if (flag == "input_key" and len(found) != 1) or (given and not found and flag != "images_key"):
+        if (flag == "input_key" and len(found) != 1 and not self._blank) or (
+            given and not found and flag != "images_key"
+        ):
             problem = f"has no column {given}" if given else "does not make clear which column is the prompt"
             raise RunError(f"{self._table.source} {problem}. Its columns are: {columns}. Set --{flag}.")
         if given and not found:  # launch lines for text often carry --images_key
@@ -143,7 +169,7 @@ class Prompts:
             while messages and messages[-1]["role"] == "assistant":  # the solution, never part of the question
                 solution = messages.pop()["content"]
                 gold = gold if self._keys["label_key"] else solution
-            if not any(m["content"].strip() for m in messages if m["role"] != "system") and not listed:
+            if not any(m["content"].strip() for m in messages if m["role"] != "system") and not (listed or self._blank):
                 raise ValueError(f"the prompt ({self._keys['input_key']}) is empty")
             listed = _from_text(listed) or inline
             sources = [
@@ -154,13 +180,7 @@ class Prompts:
             raise RunError(f"{self._table.where(index)}: {first_line(error)}") from error
 
     def _render(self, messages: list[dict[str, Any]], images: int) -> str:
-        if self._images:
-            return self._images.render(messages, images)
-        if images:
-            raise ValueError("this row has an image, but --pretrain is not a vision model")
-        if not self._tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages) + "\n"
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return self.chat.render(messages, self._tools, images)
 
     def _gold(self, value: Any) -> str:
         if isinstance(value, list) and len(value) == 1:
@@ -243,13 +263,15 @@ def arithmetic(split: str) -> Table:
     return Table(ARITHMETIC, f"{ARITHMETIC} ({split})", rows, Path())
 
 
-def load(opts: Options, tokenizer: Any, images: Images | None) -> tuple[Prompts, list[Prompts]]:
+def load(
+    opts: Options, tokenizer: Any, images: Images | None, tools: Sequence[Any] = ()
+) -> tuple[Prompts, list[Prompts]]:
     """The training prompts and the evaluation sets."""
     headers = {key.lower() for flag, usual in _COLUMNS.items() for key in (*usual, getattr(opts, flag)) if key}
 
     def read(source: str, split: str, limit: int | None) -> Prompts:
         table = arithmetic(split) if source == ARITHMETIC else datafiles.read(source, split, headers)
-        return Prompts(table, tokenizer, images, opts, limit)
+        return Prompts(table, tokenizer, images, opts, limit, tools)
 
     train = read(opts.prompt_data, opts.prompt_split, opts.max_samples)
     if not opts.eval_steps and opts.mode == "train":
@@ -267,6 +289,23 @@ def load(opts: Options, tokenizer: Any, images: Images | None) -> tuple[Prompts,
         if any(held_out.name == earlier.name for earlier in sets[:number]):
             held_out.name += f"_{number + 1}"
     return train, sets
+
+
+def blank(
+    opts: Options,
+    tokenizer: Any,
+    images: Images | None,
+    tools: Sequence[Any] = (),
+    *,
+    name: str,
+    rows: int,
+    held_out: int,
+) -> tuple[Prompts, list[Prompts]]:
+    """Empty rows, for an environment that makes its own prompts. Held-out rows have numbers of their own."""
+    table = Table(name, name, [{}] * (held_out + rows), Path())
+    train, test = (Prompts(table, tokenizer, images, opts, None, tools) for _ in range(2))
+    train.indices, test.indices = train.indices[held_out:], test.indices[:held_out]
+    return train, [test] if held_out else []
 
 
 class Order:
