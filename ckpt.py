@@ -55,7 +55,8 @@ class Checkpoint:
 
     def check_fits(self, base: Base, settings: lora.Settings, layers: list[str], ordering: dict[str, Any]) -> None:
         saved, now = self.state["shape"] | self.state["data"]["ordering"], _shape(base, settings, layers) | ordering
-        if differences := [f"{key} was {saved[key]} and is now {now[key]}" for key in now if saved[key] != now[key]]:
+        changed = [key for key in now if key in saved and saved[key] != now[key]]  # an older release saved fewer
+        if differences := [f"{key} was {saved[key]} and is now {now[key]}" for key in changed]:
             raise RunError(
                 f"{self.path} belongs to another set-up: {'; '.join(differences)}. "
                 "To begin a new run from its adapter, use --pretrained_lora_path."
