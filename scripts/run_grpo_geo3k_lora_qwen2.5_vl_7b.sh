@@ -5,7 +5,7 @@ source "$(dirname "$0")/_venv.sh"
 
 MODEL=${MODEL:-Qwen/Qwen2.5-VL-7B-Instruct}
 DATA=${DATA:-hiyouga/geometry3k}  # or a folder of train and test files
-SYNC_METHOD=${SYNC_METHOD:-merged}
+SYNC_METHOD=${SYNC_METHOD:-adapter}  # merged samples faster, but at this rate bf16 rounds most of the adapter away
 GPUS_PER_NODE=${GPUS_PER_NODE:-8}
 ENGINE_TP=${ENGINE_TP:-$((GPUS_PER_NODE % 2 ? 1 : 2))}
 NNODES=${NNODES:-1}

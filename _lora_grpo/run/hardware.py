@@ -1,14 +1,20 @@
 """What this machine can do: which engine samples, and which tuning flags have an effect."""
 
+import os
+import subprocess
+from contextlib import suppress
+
 import torch
 
 import lora
 import ranks
 import sglang_engine
-from _lora_grpo.sglang import server
-from errors import RunError, notice
+from _lora_grpo.sglang import install
+from errors import RunError, first_line, notice
 from models import Base
 from options import Options
+
+_AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
 
 
 def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:
@@ -18,9 +24,9 @@ def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list
                 f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
                 "only an adapter: choose another initialisation, or drop --engine_url"
             )
-    elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
+    elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and not _on_gpu()):
         return False
-    elif reason := server.why_unavailable(base.config):
+    elif reason := _why_not_sglang(base):
         if opts.engine_type == "sglang":
             raise RunError(f"{reason}: use --engine_type builtin")
         notice(f"{reason}, so the built-in engine samples instead.")
@@ -32,17 +38,58 @@ def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list
     return True
 
 
+def _why_not_sglang(base: Base) -> str:
+    if _on_gpu() and torch.cuda.get_device_capability() < _AMPERE:
+        return "SGLang's GPU kernels take neither fp32 nor, on a GPU this old, bf16"
+    if _on_gpu() and base.dtype == torch.float32:
+        return "SGLang's GPU kernels do not take --dtype fp32"
+    return install.why_unavailable(base.config, _on_gpu())
+
+
 def tune_for_device(opts: Options) -> None:
-    on_gpu, own_sglang = ranks.device().type == "cuda", opts.engine_type == "sglang" and not opts.engine_url
-    has_flash = on_gpu and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= (8, 0)
-    if opts.flash_attn and has_flash:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # torch's next choice is FlashAttention
+    check_gpu_is_usable()
+    # cuDNN plans its attention again for each new shape, and ours never repeat. torch's next choice is FlashAttention.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    own_sglang = opts.engine_type == "sglang" and not opts.engine_url
+    has_flash = _on_gpu() and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= _AMPERE
     idle = {
         "--flash_attn": opts.flash_attn and not has_flash,
-        "--adam_offload": opts.adam_offload and not on_gpu,
-        "--enable_engine_sleep": opts.enable_engine_sleep and not on_gpu,
-        "--engine_mem_util": opts.engine_mem_util and not (on_gpu and own_sglang),
+        "--adam_offload": opts.adam_offload and not _on_gpu(),
+        "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
+        "--engine_mem_util": opts.engine_mem_util and not (_on_gpu() and own_sglang),
         "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
     }
     if flags := [flag for flag, unused in idle.items() if unused]:
         notice(f"No gain from {', '.join(flags)} with this device, dtype and engine.")
+
+
+def check_gpu_is_usable() -> None:
+    """Stop where the machine has a GPU that torch cannot use, and would train on the CPU in silence."""
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if _on_gpu() or hidden_on_purpose or not (gpus := nvidia_gpus()):
+        return
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} was built without CUDA"
+    else:
+        cause = f"torch was built for CUDA {torch.version.cuda}"
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause += f", and says: {first_line(error)}"
+    raise RunError(
+        f"nvidia-smi sees a GPU ({gpus[0]}) that torch cannot use: {cause.rstrip('.')}. Install a torch that fits "
+        "the driver (see docs/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+    )
+
+
+def nvidia_gpus() -> list[str]:
+    """The name and driver of each GPU, as nvidia-smi has them."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        return [", driver ".join(line.rsplit(", ", 1)) for line in listing.splitlines()]
+    return []
+
+
+def _on_gpu() -> bool:
+    return ranks.device().type == "cuda"

@@ -1,0 +1,45 @@
+"""Whether the installed SGLang can serve a model, told from its files: importing it would take long."""
+
+import importlib.metadata
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from errors import notice
+
+VERSION = "1.0.1"
+# `pip install --no-deps sglang` lacks these modules. The first are in sglang_cpu/requirements.txt.
+_NEEDED = ("fastapi", "uvicorn", "zmq", "msgspec", "aiohttp")
+_NEEDED_ON_GPU = ("sgl_kernel", "flashinfer", "torch_memory_saver")
+
+
+def why_unusable(on_gpu: bool) -> str:
+    """Why no server could start here; empty if one could."""
+    spec = importlib.util.find_spec("sglang")
+    if not (spec and spec.origin):
+        return "SGLang is not installed (see docs/engines.md)"
+    needed = _NEEDED + _NEEDED_ON_GPU if on_gpu else _NEEDED
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        return f"SGLang is installed without {', '.join(missing)} (see docs/engines.md)"
+    return ""
+
+
+def why_unavailable(config: Any, on_gpu: bool) -> str:
+    """Why the installed SGLang cannot serve this model; empty if it can."""
+    if reason := why_unusable(on_gpu):
+        return reason
+    spec = importlib.util.find_spec("sglang")
+    assert spec and spec.origin
+    package = Path(spec.origin).parent
+    architecture = (config.architectures or [config.model_type])[0]
+    entry = re.compile(rf"^EntryClass = [^=]*\b{architecture}\b", re.MULTILINE)
+    if not any(entry.search(file.read_text()) for file in package.glob("srt/models/**/*.py")):
+        return f"SGLang has no implementation of {architecture}"
+    check_version(importlib.metadata.version("sglang"))
+    return ""
+
+
+def check_version(found: str) -> None:
+    if found != VERSION:
+        notice(f"Warning: SGLang {found} was found, but only {VERSION} is supported: pip install sglang=={VERSION}")

@@ -1,0 +1,95 @@
+"""The command line and the environment of a server that we start."""
+
+import importlib.util
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+import ranks
+from errors import notice
+from models import Base
+from options import Options
+
+_TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME")
+_MEMORY_SHARE = 0.4
+_FEWEST_RUNNING = 128  # an evaluation sends more replies than a small step
+_MOST_RUNNING = 512  # the largest batch that SGLang itself captures a CUDA graph for, on any GPU
+_HOPPER = 9
+
+
+def command(base: Base, opts: Options) -> list[str]:
+    on_gpu = ranks.device().type == "cuda"
+    module = ["-m", "sglang.launch_server"] if on_gpu else [str(Path(__file__).parents[2] / "sglang_cpu")]
+    return [sys.executable, *module, *flags(base, opts)]
+
+
+def flags(base: Base, opts: Options) -> list[str]:
+    words = ["--model-path", base.name, "--dtype", str(base.dtype).removeprefix("torch.")]
+    words += ["--tp-size", str(opts.engine_tp_size)]
+    words += ["--random-seed", str((opts.seed + ranks.rank()) % 2**32)]  # no two servers draw the same noise
+    if opts.sync_method == "adapter":
+        words += ["--enable-lora", "--max-lora-rank", str(opts.lora_rank), "--lora-target-modules", "all"]
+        words += ["--max-loras-per-batch", str(opts.max_staleness + 2)]
+    if ranks.device().type == "cuda":
+        words += _gpu_flags(opts)
+    return words + shlex.split(os.environ.get("SGLANG_EXTRA_FLAGS", ""))
+
+
+def _gpu_flags(opts: Options) -> list[str]:
+    # The server sees the same GPUs under the same numbers as we do, so CUDA IPC handles need no translation.
+    words = ["--base-gpu-id", str(ranks.local_rank())]
+    words += ["--mem-fraction-static", str(opts.engine_mem_util or _MEMORY_SHARE)]
+    words += ["--max-running-requests", str(_running_requests(opts))]
+    if opts.enable_engine_sleep:
+        words += ["--enable-memory-saver"]
+    if not _has_nvcc():
+        notice("No nvcc was found, so SGLang does without FlashInfer, which compiles with it. CUDA_HOME can name one.")
+        words += ["--sampling-backend", "pytorch"]
+        if torch.cuda.get_device_capability()[0] != _HOPPER:  # there it picks FlashAttention 3, which comes compiled
+            words += ["--attention-backend", "triton"]
+    return words
+
+
+def _running_requests(opts: Options) -> int:
+    """The replies that one server has at once. SGLang captures CUDA graphs up to this size, and runs no more."""
+    servers = ranks.size() // opts.engine_tp_size
+    groups = math.ceil(opts.rollout_batch_size / servers) * (opts.max_staleness + 1)
+    return min(max(groups * opts.n_samples_per_prompt, _FEWEST_RUNNING), _MOST_RUNNING)
+
+
+def _has_nvcc() -> bool:
+    """Whether there is a system toolkit. SGLang's own kernels make do with the nvcc that pip brings."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if home:
+        return Path(home, "bin/nvcc").exists()
+    return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
+
+
+def environment() -> dict[str, str]:
+    """Ours, less what would make the server join torchrun's ranks or break its sleep."""
+    env = {name: value for name, value in os.environ.items() if not _TORCHRUN.fullmatch(name)}
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "expandable_segments" in env.get(name, ""):
+            del env[name]
+    env["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    if ranks.device().type == "cuda":
+        # The memory saver is preloaded and needs libcudart before torch has loaded pip's copy.
+        _append(env, "LD_LIBRARY_PATH", _pip_cuda_libraries())
+        _append(env, "PATH", [str(Path(sys.executable).parent)])  # for ninja, where the venv is not activated
+    return env
+
+
+def _pip_cuda_libraries() -> list[str]:
+    spec = importlib.util.find_spec("nvidia")
+    roots = spec.submodule_search_locations if spec else None
+    return sorted({str(file.parent) for root in roots or () for file in Path(root).glob("*/lib/libcudart.so*")})
+
+
+def _append(env: dict[str, str], name: str, folders: list[str]) -> None:
+    env[name] = os.pathsep.join(filter(None, [env.get(name), *folders]))
