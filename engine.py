@@ -42,6 +42,7 @@ class Reply:
     advantage: float = 0.0
     mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
     token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
+    teacher_logprobs: list[float] = field(default_factory=list)  # likewise, with --teacher
     messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
     turns: int = 1
     tool_errors: int = 0
@@ -52,7 +53,7 @@ class Reply:
     @property
     def length(self) -> int:
         """How many tokens the policy wrote."""
-        return sum(self.mask)
+        return self.mask.count(1)
 
     def written(self, values: Sequence[Any]) -> list[Any]:
         """Of one value for each token, those at the tokens that the policy wrote."""

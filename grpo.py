@@ -1,21 +1,41 @@
-"""The objective, as pure functions of tensors.
+"""The objective: from rewards to an advantage for each token, and from a pass's log-probs to its loss.
 
 GRPO (Shao et al. 2024) with two departures: the default mean is over tokens, as in DAPO, and each
 token is weighted by how much likelier the trainer finds it than the engine did, which corrects
-for the engine's rounding and for stale weights. Replies lie end to end, so there is no padding
-and no mask: a tensor has one entry a token.
+for the engine's rounding and for stale weights. A tensor has one entry for each token that the
+policy wrote, reply after reply, so there is no padding and no mask.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from options import Options
+if TYPE_CHECKING:
+    from engine import Group, Reply
+    from options import Options
+    from packing import Pass
 
 _MAX_IMPORTANCE = 2.0
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
+_EPSILON = 1e-6  # beside a standard deviation
+
+
+def assign_advantages(groups: Sequence[Group], opts: Options) -> None:
+    """Give each reply its advantage, and each of its tokens one too."""
+    for group in groups:
+        values = advantages([reply.reward for reply in group.replies], opts.advantage_estimator)
+        for reply, value in zip(group.replies, values, strict=True):
+            reply.advantage = value
+    replies = [reply for group in groups for reply in group.replies]
+    if opts.advantage_estimator == "reinforce_baseline":
+        _whiten(replies)
+    for reply in replies:
+        reply.token_advantages = [reply.advantage] * reply.length  # the place for a bonus that differs by token
 
 
 def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[float]:
@@ -24,16 +44,49 @@ def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[
         return [0.0] * len(rewards)  # exactly: a mean's rounding error over 1e-6 would be a signal
     values = torch.tensor(rewards, dtype=torch.float64)
     centred = values - values.mean()
-    if estimator == "group_mean":
-        return centred.tolist()
-    return (centred / (values.std() + 1e-6)).tolist()
+    if estimator == "group_norm":
+        return (centred / (values.std() + _EPSILON)).tolist()
+    if estimator == "rloo":  # the reward minus the mean of the others (Ahmadian et al. 2024)
+        return (centred * len(values) / (len(values) - 1)).tolist()
+    return centred.tolist()  # Dr. GRPO (Liu et al. 2025), and the first half of REINFORCE++
 
 
-def token_weights(lengths: Sequence[int], mode: str) -> list[float]:
+def _whiten(replies: Sequence[Reply]) -> None:
+    """REINFORCE++ (Hu et al. 2025): mean 0 and deviation 1 over all tokens of the step."""
+    values, lengths = torch.tensor([(reply.advantage, reply.length) for reply in replies], dtype=torch.float64).T
+    centred = values - (values * lengths).sum() / lengths.sum()
+    deviation = ((centred.square() * lengths).sum() / lengths.sum()).sqrt()
+    for reply, value in zip(replies, (centred / (deviation + _EPSILON)).tolist(), strict=True):
+        reply.advantage = value
+
+
+def has_gradient(reply: Reply, opts: Options) -> bool:
+    """Whether any term of the loss can move this reply. One that has none skips the trainer, but counts in the mean."""
+    if opts.mask_truncated and not reply.finished:  # DAPO's overlong filtering (Yu et al. 2025)
+        return False
+    return any(reply.token_advantages) or bool(opts.use_kl_loss or opts.teacher or opts.entropy_coef)
+
+
+def token_weights(lengths: Sequence[int], mode: str, max_length: int = 1) -> list[float]:
     """What one token of each reply counts in the mean over a whole update."""
     if mode == "token-mean":
         return [1 / sum(lengths)] * len(lengths)
+    if mode == "seq-mean-token-sum-norm":  # Dr. GRPO: a constant, so that no length is favoured
+        return [1 / (len(lengths) * max_length)] * len(lengths)
     return [1 / (len(lengths) * length) for length in lengths]
+
+
+def pass_loss(logp: Tensor, entropy: Tensor, batch: Pass, opts: Options) -> tuple[Tensor, dict[str, Tensor]]:
+    """One pass's share of its update's loss, and per-token values whose means are logged under their tags."""
+    assert batch.old is not None
+    advantage, logged = batch.advantage, {"actor/entropy": entropy}
+    if opts.teacher:  # on-policy distillation (Agarwal et al. 2024), with the reverse KL at the sampled token
+        logged["actor/teacher_kl"] = batch.old - batch.teacher
+        advantage = advantage - opts.teacher_coef * logged["actor/teacher_kl"]
+    losses, more = loss(logp, batch.old, batch.sampled, batch.reference, advantage, batch.lengths, opts)
+    if opts.entropy_coef:
+        losses = losses - opts.entropy_coef * entropy
+    return (losses * batch.weight).sum(), logged | more
 
 
 def loss(
@@ -45,15 +98,21 @@ def loss(
     lengths: list[int],  # tokens of each reply
     opts: Options,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each token's loss, and per-token values whose means are logged under their tags."""
+    """Each token's policy loss and KL penalty, and what to log of them."""
     log_ratio = logp - old
-    if opts.use_gspo:  # one ratio a reply: the geometric mean of its tokens'
+    if opts.use_gspo:  # one ratio a reply, the geometric mean of its tokens' (Zheng et al. 2025)
         log_ratio = torch.cat([reply.mean().expand_as(reply) for reply in log_ratio.split(lengths)])
     ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
-    clipped = ratio.clamp(1 - opts.eps_clip, 1 + (opts.eps_clip_high or opts.eps_clip))
+    highest = 1 + (opts.eps_clip_high or opts.eps_clip)
+    if opts.policy_loss == "cispo":  # the ratio is a capped weight, so no token loses its gradient (MiniMax 2025)
+        gain = ratio.detach().clamp(max=highest) * advantage * logp
+        clipped = ratio > highest
+    else:  # PPO (Schulman et al. 2017)
+        gain_if_clipped = ratio.clamp(1 - opts.eps_clip, highest) * advantage
+        gain = torch.minimum(ratio * advantage, gain_if_clipped)
+        clipped = gain_if_clipped < ratio * advantage
     importance = (old - sampled).exp().clamp(max=_MAX_IMPORTANCE)
-    losses = -importance * torch.minimum(ratio * advantage, clipped * advantage)
-    logged = {"actor/clip_frac": (clipped * advantage < ratio * advantage).float()}
+    losses, logged = -importance * gain, {"actor/clip_frac": clipped.float()}
     if reference is not None:
         d = (reference - logp).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
         logged["actor/kl"] = d.expm1() - d if opts.kl_estimator == "k3" else d.square() / 2

@@ -6,7 +6,9 @@ This file imports nothing else of the recipe, so it works alone in another scrip
     print(lora.summary(model))
 
 An `Adapter` maps `<layer>.lora_A.weight` and `<layer>.lora_B.weight` to tensors, where `<layer>` is
-the base model's own name for the layer.
+the base model's own name for the layer. One matrix of all routed experts counts as a layer too, named
+as its parameter is (`...experts.down_proj`), with PEFT's shapes: A is [experts * rank, in] and B is
+[out, rank * experts].
 """
 
 import importlib.util
@@ -14,13 +16,14 @@ import json
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import file_exists, snapshot_download
 from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
 from safetensors.torch import load_file
@@ -29,6 +32,8 @@ from torch import Tensor, nn
 Adapter = dict[str, Tensor]
 PEFT_PREFIX = "base_model.model."
 _INITS = "true|false|gaussian|orthogonal|olora|pissa|pissa_niter_[0-9]+|eva|corda|loftq"
+_EXPERT_MATRICES = ("gate_up_proj", "down_proj")
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 
 
 class LoraError(ValueError):
@@ -82,6 +87,11 @@ class Settings:
     def calibrates(self) -> bool:
         return self.init in ("eva", "corda")
 
+    @property
+    def _suits_experts(self) -> bool:
+        """PEFT has neither dropout nor the other initialisations for them."""
+        return not self.dropout and self.init in ("true", "false", "gaussian")
+
 
 def blocks(model: Any) -> nn.ModuleList:
     """The language model's transformer layers."""
@@ -89,27 +99,87 @@ def blocks(model: Any) -> nn.ModuleList:
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
 
+def linear(model: Any) -> list[str]:
+    """Full names of the linear layers in the blocks of a model that has no adapter yet."""
+    inside = set(blocks(model).modules())
+    return [name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear)]
+
+
+def experts(model: Any) -> dict[str, Any]:
+    """The modules that hold routed experts in transformers' common form, by their names in the base model."""
+    found = {base_name(name): module for name, module in model.named_modules() if hasattr(module, "is_transposed")}
+    return {name: module for name, module in found.items() if name.endswith(".experts") and module.has_gate}
+
+
+def is_expert(layer: str) -> bool:
+    owner, _, matrix = layer.rpartition(".")
+    return owner.endswith(".experts") and matrix in _EXPERT_MATRICES
+
+
+def base_name(name: str) -> str:
+    """PEFT moves whatever it adapts one level down."""
+    return name.removeprefix(PEFT_PREFIX).replace(".base_layer", "")
+
+
+def weight_name(layer: str) -> str:
+    """The base model's name for the parameter that a layer's adapter adds to."""
+    return layer if is_expert(layer) else f"{layer}.weight"
+
+
 def targets(model: Any, settings: Settings, allowed: Collection[str] | None = None) -> list[str]:
-    """Full names of the layers to adapt, among the linear layers inside the language model's blocks.
+    """Full names of the layers to adapt, among the linear layers and the experts in the language model's blocks.
 
     `allowed` holds patterns of the caller's own, in place of that rule.
     """
-    inside = set(blocks(model).modules()) if allowed is None else set()
-    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    possible = [n for n, module in linear.items() if module in inside or any(_matches(p, n) for p in allowed or ())]
+    modules = dict(model.named_modules())
+    if allowed is None:
+        possible = [*linear(model), *experts(model)]
+    else:
+        usable = [*(name for name, module in modules.items() if isinstance(module, nn.Linear)), *experts(model)]
+        possible = [name for name in usable if any(_matches(pattern, name) for pattern in allowed)]
+    if not possible and allowed is None:
+        raise LoraError(
+            f"this {model.config.model_type} model has no nn.Linear layer in its blocks, and other kinds, such as "
+            "GPT-2's Conv1D, cannot be adapted here: choose another --pretrain"
+        )
     chosen: set[str] = set()
     for pattern in settings.targets:
-        found = [name for name in possible if pattern == "all-linear" or _matches(pattern, name)]
+        found = _all_linear(modules, possible, settings) if pattern == "all-linear" else _named(pattern, possible)
         if not found:
-            exists = any(_matches(pattern, name) for name, _ in model.named_modules())
+            exists = any(_matches(pattern, name) for name in modules)
             kinds = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".{*}.", name) for name in possible)) or "none"
             problem = "names a layer that cannot be adapted and synced" if exists else "matches no layer"
             raise LoraError(f"--target_modules {pattern} {problem}. Those that can be adapted: {kinds}")
         chosen.update(found)
-    narrowest = min(min(linear[name].in_features, linear[name].out_features) for name in chosen)
-    if (settings.rewrites_base or settings.calibrates) and settings.rank > narrowest:
-        raise LoraError(f"{settings.init} needs a --lora_rank of at most {narrowest}, the narrowest layer's width")
-    return [name for name in possible if name in chosen]
+    _check_suits([modules[name] for name in chosen], settings)
+
+    names = []
+    for name in (name for name in modules if name in chosen):
+        is_linear = isinstance(modules[name], nn.Linear)
+        names += [name] if is_linear else [f"{name}.{matrix}" for matrix in _EXPERT_MATRICES]
+    return names
+
+
+def _all_linear(modules: dict[str, nn.Module], possible: list[str], settings: Settings) -> list[str]:
+    """Without routers: a small change in one sends tokens to other experts, and the engine's may round otherwise."""
+    is_mixture = any(name.endswith(".experts") for name in modules)
+    names = [name for name in possible if not (is_mixture and _ROUTER.search(name))]
+    return [name for name in names if settings._suits_experts or isinstance(modules[name], nn.Linear)]
+
+
+def _named(pattern: str, possible: list[str]) -> list[str]:
+    if is_expert(f".{pattern}"):  # a block's experts are adapted in both matrices or in neither
+        pattern = pattern.rpartition(".")[0]
+    return [pattern] if pattern in possible else [name for name in possible if _matches(pattern, name)]
+
+
+def _check_suits(chosen: list[Any], settings: Settings) -> None:
+    if not settings._suits_experts and not all(isinstance(module, nn.Linear) for module in chosen):
+        raise LoraError("experts take no --lora_dropout, and only true, false or gaussian as --init_lora_weights")
+    if settings.rewrites_base or settings.calibrates:
+        narrowest = min(min(module.in_features, module.out_features) for module in chosen)
+        if settings.rank > narrowest:
+            raise LoraError(f"{settings.init} needs a --lora_rank of at most {narrowest}, the narrowest layer's width")
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -129,11 +199,46 @@ def peft_config(settings: Settings, names: Sequence[str]) -> Any:
         r=settings.rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=settings.dropout,
-        target_modules=list(names),
+        target_modules=[name for name in names if not is_expert(name)],
+        target_parameters=[name for name in names if is_expert(name)] or None,
         init_lora_weights={"true": True, "false": False}.get(settings.init, settings.init),
         task_type="CAUSAL_LM",
         **extras.get(settings.init, {}),
     )
+
+
+def saved_config(model: Any, settings: Settings, names: Sequence[str]) -> Any:
+    """A config with which plain PEFT adapts these very layers of `model`, and initialises nothing again.
+
+    LoftQ is the exception: it relies on that to round the base.
+    """
+    config = peft_config(settings if settings.init == "loftq" else replace(settings, init="true"), names)
+    kinds = {name.rpartition(".")[2] for name in names}
+    of_those_kinds = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds}
+    # Servers understand short names best. But where there are experts, PEFT takes `up_proj` to mean theirs too.
+    if of_those_kinds == set(names) and not experts(model):
+        config.target_modules = kinds
+    config.inference_mode = True
+    return config
+
+
+def to_peft(adapter: Adapter) -> Adapter:
+    """Under the names of PEFT's files. It wraps a block's experts once for each matrix, the first one innermost."""
+    inner, outer = (f".experts.{matrix}.lora_" for matrix in _EXPERT_MATRICES)
+    return {
+        PEFT_PREFIX + name.replace(inner, ".experts.base_layer.lora_").replace(outer, ".experts.lora_"): half
+        for name, half in adapter.items()
+    }
+
+
+def from_peft(tensors: Adapter) -> Adapter:
+    """The reverse of `to_peft`. PEFT's prefix may be missing, and an adapter's name may stand before `weight`."""
+    inner, outer = (f".experts.{matrix}.lora_" for matrix in _EXPERT_MATRICES)
+    adapter = {}
+    for key, half in tensors.items():
+        name = re.sub(r"(\.lora_[AB])\.[^.]+\.weight$", r"\1.weight", key.removeprefix(PEFT_PREFIX))
+        adapter[name.replace(".experts.lora_", outer).replace(".experts.base_layer.lora_", inner)] = half
+    return adapter
 
 
 def inject(
@@ -185,8 +290,23 @@ def inject(
 
 
 def layers(model: nn.Module) -> dict[str, Any]:
-    found = model.named_modules()
-    return {n.removeprefix(PEFT_PREFIX): m for n, m in found if isinstance(m, peft.tuners.lora.LoraLayer)}
+    """PEFT's layers, by the names of what they adapt."""
+    found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            matrix = getattr(module, "parameter_name", None)
+            found[f"{base_name(name)}.{matrix}" if matrix else base_name(name)] = module
+    return found
+
+
+def adapted(adapter: Adapter) -> list[str]:
+    """The layers that an adapter has halves for."""
+    return [name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")]
+
+
+def kind(layer: str) -> str:
+    """What a layer is in every block, such as `q_proj` or `experts.down_proj`."""
+    return ".".join(layer.split(".")[-2 if is_expert(layer) else -1 :])
 
 
 def parameters(model: nn.Module) -> Adapter:
@@ -203,6 +323,11 @@ def pair(adapter: Adapter, layer: str) -> tuple[Tensor, Tensor]:
     return adapter[f"{layer}.lora_A.weight"], adapter[f"{layer}.lora_B.weight"]
 
 
+def by_expert(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The halves for one matrix of `count` experts, as A [experts, rank, in] and B [experts, out, rank]."""
+    return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
 def count_parameters(model: nn.Module) -> dict[str, int]:
     return {
         "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
@@ -213,7 +338,10 @@ def count_parameters(model: nn.Module) -> dict[str, int]:
 
 def summary(model: Any) -> str:
     config, counts, names = model.peft_config["default"], count_parameters(model), layers(model)
-    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    kinds = ", ".join(dict.fromkeys(map(kind, names)))
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    if has_experts and not any(".experts." in name for name in names):
+        kinds += "; not the routed experts, which all-linear adapts without dropout or a special initialisation"
     return (
         f"LoRA: rank {config.r}, alpha {config.lora_alpha}, dropout {config.lora_dropout}, "
         f"init {str(config.init_lora_weights).lower()}, on {len(names)} layers ({kinds})\n"
@@ -224,24 +352,26 @@ def summary(model: Any) -> str:
 def warm_start(model: Any, source: str) -> str:
     """Load a PEFT folder, a Hub name or a bare weights file into the adapter, and say what was loaded."""
     tensors, config = _read_adapter(source)
-    adapter, ours = parameters(model), model.peft_config["default"]
-    tensors = {_plain_key(key): tensor for key, tensor in tensors.items()}
-    wanted = {_plain_key(key): weight for key, weight in adapter.items()}
-    for problem, keys in (("lacks", wanted.keys() - tensors), ("has an unexpected", tensors.keys() - wanted)):
-        if keys:
-            raise LoraError(f"{source} {problem} {min(keys)} ({len(keys)} in all): --target_modules must match it")
+    ours = model.peft_config["default"]
+    tensors = {_without_infix(key): tensor for key, tensor in tensors.items()}
+    wanted = {_without_infix(key): weight for key, weight in parameters(model).items()}
+    if lacking := wanted.keys() - tensors:
+        # The file may be from a run in which `all-linear` left the experts out. They then start from zero.
+        if not all(is_expert(key.rpartition(".lora_")[0]) for key in lacking):
+            raise LoraError(f"{source} lacks {min(lacking)} ({len(lacking)} in all): --target_modules must match it")
+        wanted = {key: weight for key, weight in wanted.items() if key not in lacking}
+    if extra := tensors.keys() - wanted:
+        raise LoraError(
+            f"{source} has an unexpected {min(extra)} ({len(extra)} in all): --target_modules must match it"
+        )
     for key, weight in wanted.items():
         if tensors[key].shape != weight.shape:
             raise LoraError(
                 f"{source}: {key} is {list(tensors[key].shape)}, but {list(weight.shape)} here: "
                 "--lora_rank and --pretrain must match it"
             )
-    if config.get("alpha_pattern") or re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
-        raise LoraError(f"{source} needs a scale for each layer or a rewritten base, which a warm start cannot give")
     # The same function under our alpha: B takes up the difference in scale.
-    rescale = (
-        config.get("lora_alpha", ours.lora_alpha) / ours.lora_alpha * (ours.r**0.5 if config.get("use_rslora") else 1)
-    )
+    rescale = _scale({"r": ours.r, "lora_alpha": ours.lora_alpha} | config) / (ours.lora_alpha / ours.r)
     with torch.no_grad():
         for key, weight in wanted.items():
             weight.copy_(tensors[key].float() * (rescale if ".lora_B." in key else 1))
@@ -249,8 +379,39 @@ def warm_start(model: Any, source: str) -> str:
     return f"Loaded {len(wanted)} tensors of rank {ours.r} from {source}{scaled}"
 
 
-def _plain_key(key: str) -> str:
-    key = re.sub(r"(\.lora_[AB])\.[^.]+\.weight$", r"\1.weight", key.removeprefix(PEFT_PREFIX))
+def is_adapter(source: str) -> bool:
+    """Whether a folder or Hub name holds a PEFT adapter."""
+    if Path(source).expanduser().exists():
+        return Path(source, "adapter_config.json").expanduser().exists()
+    with suppress(Exception):  # no such name, or no network: loading it as a model will say which
+        return file_exists(source, "adapter_config.json")
+    return False
+
+
+def read(source: str, model: Any) -> tuple[Adapter, float]:
+    """A PEFT folder or Hub name as an adapter of any rank on the blocks of `model`, and its scale."""
+    tensors, config = _read_adapter(source)
+    inside = set(blocks(model).parameters())
+    shapes = {base_name(name): weight.shape for name, weight in model.named_parameters() if weight in inside}
+    names = {_without_infix(name): name.removesuffix(".weight") for name in shapes}
+    adapter = {}
+    for key, half in tensors.items():
+        theirs, _, rest = key.partition(".lora_")
+        if (layer := names.get(_without_infix(weight_name(theirs)))) is None:
+            raise LoraError(f"{source} adapts {theirs}, which is no layer in the blocks of --pretrain")
+        adapter[f"{layer}.lora_{rest}"] = half
+    for layer in adapted(adapter):
+        (a, b), shape = pair(adapter, layer), shapes[weight_name(layer)]
+        if sorted((len(b), a.shape[1])) != sorted(shape[-2:]):
+            raise LoraError(f"{source} is for another model than --pretrain: its {layer} has another shape")
+    return adapter, _scale(config)
+
+
+def _scale(config: dict[str, Any]) -> float:
+    return config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
+
+
+def _without_infix(key: str) -> str:
     return key.replace("model.language_model.", "model.")  # transformers 4 named Qwen-VL's layers without it
 
 
@@ -265,6 +426,14 @@ def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
         tensors = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         beside = path.with_name("adapter_config.json")
         config = json.loads(beside.read_text()) if path.stem == "adapter_model" and beside.exists() else {}
-        return dict(tensors.get("state_dict", tensors)), config
+        adapter = from_peft(tensors.get("state_dict", tensors))
     except Exception as error:
         raise LoraError(f"cannot read an adapter from {source}: {str(error).splitlines()[0]}") from error
+    merge = "Merge it into its base with PEFT's merge_and_unload(), save that model, and use its folder instead"
+    if config.get("use_dora") or any("lora_magnitude_vector" in key for key in adapter):
+        raise LoraError(f"{source} is a DoRA adapter, and only LoRA is supported. {merge}")
+    if config.get("alpha_pattern") or config.get("rank_pattern"):
+        raise LoraError(f"{source} has a rank or a scale for each layer, and one for all is supported. {merge}")
+    if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
+        raise LoraError(f"{source} needs a rewritten base. {merge}")
+    return adapter, config

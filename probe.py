@@ -4,11 +4,12 @@ SGLang answers "success" to names that it does not know and loads some adapters 
 that samples from the base model looks healthy. So only log-probs are believed.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 import fsdp
+import lora
 import ranks
 from engine import Engine, Group, Request, Sampling
 from errors import RunError, notice
@@ -20,53 +21,75 @@ from trainer import Trainer
 
 # Many short, hot replies: few decoding steps, and unlikely tokens, whose log-probs move most.
 _SAMPLING = Sampling(n=8, max_tokens=4, temperature=2.0)
-_TRIES = 6
+_TRIES = 6  # each with a larger probe, until it shows
+_MOST_GROWTH = 8  # of the probe from one try to the next; a huge one would saturate the model
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """Mean differences of log-probs, each well above what rounding gives in its dtype."""
+
+    before_training: float  # the most between engine and trainer with the same weights
+    visible: float  # the least that a probe must move
+    first_probe: float  # how far the first one moves each weight
+    lost_share: float  # of a probe's movement, the most by which the engine may miss it
+    warn: float  # in the run
+    stop: float
+
+
+_FP32 = _Limits(before_training=0.005, visible=0.01, first_probe=0.002, lost_share=0.05, warn=0.002, stop=0.02)
+_BF16 = _Limits(before_training=0.25, visible=0.05, first_probe=0.005, lost_share=0.3, warn=0.05, stop=0.3)
+# The same limits as multiples of the gap at start-up, for models that round worse than most.
+_VISIBLE_NOISES, _MISS_NOISES, _WARN_NOISES, _STOP_NOISES = 8, 2, 3, 10
+_FEW_TOKENS = 16  # a mean of fewer is noisy, so the limits widen
 
 
 class Probe:
     def __init__(self, trainer: Trainer, engine: Engine, sync: Sync, opts: Options) -> None:
         self._trainer, self._engine, self._sync, self._opts = trainer, engine, sync, opts
+        self._limits = _FP32 if engine.exact else _BF16
         self._noise = 0.0  # the gap between engine and trainer when both have the same weights
         self._warned = False
 
     def prove(self, prompt: Prompt) -> None:
         """Move one kind of projection at a time, and require every server to move as the trainer does."""
-        policy, real = self._trainer.policy, self._trainer.policy.adapter
+        policy = self._trainer.policy
         self._sync.before_training()  # with sleep on, what is proved is a woken engine
-        self._noise, _ = self._compare(prompt, real)
-        if not self._noise <= (0.005 if self._engine.exact else 0.25):
+        self._noise, _ = self._compare(prompt, policy.adapter)
+        if not self._noise <= self._limits.before_training:
             raise RunError(
                 f"the engine does not have the trainer's weights: before any training, their log-probs differ by "
                 f"{self._noise:.3g}. It serves another model than {policy.base.name}, or lost part of it in a sync."
             )
-        visible = max(8 * self._noise, 0.01 if self._engine.exact else 0.05)
         # The built-in engine refuses unknown names itself, so one probe of all layers will do.
-        kinds = dict.fromkeys(layer.rpartition(".")[2] for layer in policy.layers) if self._engine.external else [""]
-        for kind in kinds:
-            size = 0.002 if self._engine.exact else 0.005
-            for _ in range(_TRIES):
-                gap, moved = self._compare(prompt, self._nudged(kind, size))
-                if moved >= visible:
-                    break
-                size *= min(8, max(2, 1.5 * visible / (moved + 1e-9)))
-            else:
-                notice(f"Warning: no probe of {kind or 'the adapter'} rose above rounding, so its sync is unproven.")
-            if not gap <= 2 * self._noise + (0.05 if self._engine.exact else 0.3) * max(moved, visible):
-                other = "merged" if self._opts.sync_method == "adapter" else "adapter"
-                raise RunError(
-                    f"the sync is broken for {kind or 'the adapted layers'}: a probe adapter moved the trainer's "
-                    f"log-probs by {moved:.3g}, and the engine's are {gap:.3g} away from them (rounding explains "
-                    f"{self._noise:.1g}). The engine does not know the names that it is sent, or applies them "
-                    f"wrongly. Try --sync_method {other} or --engine_type builtin."
-                )
+        for kind in dict.fromkeys(map(lora.kind, policy.layers)) if self._engine.external else [""]:
+            self._prove_kind(prompt, kind)
         notice(f"Sync proved: the engine follows a probe adapter (log-prob gap {self._noise:.1g}).")
+
+    def _prove_kind(self, prompt: Prompt, kind: str) -> None:
+        visible, size = max(_VISIBLE_NOISES * self._noise, self._limits.visible), self._limits.first_probe
+        for _ in range(_TRIES):
+            gap, moved = self._compare(prompt, self._nudged(kind, size))
+            if moved >= visible:
+                break
+            size *= min(_MOST_GROWTH, 2 * visible / (moved + 1e-9))
+        else:
+            notice(f"Warning: no probe of {kind or 'the adapter'} rose above rounding, so its sync is unproven.")
+        if not gap <= _MISS_NOISES * self._noise + self._limits.lost_share * max(moved, visible):
+            other = "merged" if self._opts.sync_method == "adapter" else "adapter"
+            raise RunError(
+                f"the sync is broken for {kind or 'the adapted layers'}: a probe adapter moved the trainer's "
+                f"log-probs by {moved:.3g}, and the engine's are {gap:.3g} away from them (rounding explains "
+                f"{self._noise:.1g}). The engine does not know the names that it is sent, or applies them "
+                f"wrongly. Try --sync_method {other} or --engine_type builtin."
+            )
 
     def _nudged(self, kind: str, size: float) -> Adapter:
         """The real adapter, with noise in B that moves each weight of one kind by about `size`."""
         policy, generator = self._trainer.policy, torch.Generator().manual_seed(0)
         adapter = dict(policy.adapter)
         for layer in policy.layers:
-            if not kind or layer.endswith(f".{kind}"):
+            if kind in ("", lora.kind(layer)):
                 a, b = fsdp.whole(adapter[f"{layer}.lora_A.weight"]), adapter[f"{layer}.lora_B.weight"].detach()
                 gain = policy.settings.scale * a.square().sum(0).mean().sqrt().item()
                 noise = torch.randn(b.shape, generator=generator) * size / (gain or 1)
@@ -98,16 +121,15 @@ class Probe:
             metrics.setdefault("actor/entropy", entropy.mean().item())
             tokens = len(logp)
         else:
-            tokens = sum(len(reply.ids) for group in groups for reply in group.replies)
+            tokens = sum(reply.length for group in groups for reply in group.replies)
         gap = metrics["sync/logprob_gap"]
-        warn, stop = (0.002, 0.02) if self._engine.exact else (max(0.05, 3 * self._noise), max(0.3, 10 * self._noise))
-        slack = max(1, 1 / opts.temperature) * max(1, 4 / tokens**0.5)  # a mean of few tokens is noisy
-        rounds = not self._engine.exact and opts.sync_method != "adapter"
-        cause = (
-            "Rounding the merge to bf16 is the likely cause: use --sync_method adapter."
-            if rounds
-            else ("Check the engine's log for a failed sync, and that nothing else changes its weights.")
-        )
+        warn, stop = self._limits.warn, self._limits.stop
+        cause = "Check the engine's log for a failed sync, and that nothing else changes its weights."
+        if not self._engine.exact:
+            warn, stop = max(warn, _WARN_NOISES * self._noise), max(stop, _STOP_NOISES * self._noise)
+            if opts.sync_method != "adapter":
+                cause = "Rounding the merge to bf16 is the likely cause: use --sync_method adapter."
+        slack = max(1, 1 / opts.temperature) * max(1, (_FEW_TOKENS / tokens) ** 0.5)
         if not gap <= stop * slack:
             raise RunError(
                 f"at step {step} the engine samples from the wrong weights: sync/logprob_gap is {gap:.3g}. {cause}"
@@ -118,4 +140,4 @@ class Probe:
 
 
 def _reported(groups: list[Group]) -> torch.Tensor:
-    return torch.tensor([logp for group in groups for reply in group.replies for logp in reply.logprobs])
+    return torch.tensor([logp for group in groups for reply in group.replies for logp in reply.written(reply.logprobs)])

@@ -5,28 +5,31 @@ disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded
 unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
 """
 
+from __future__ import annotations
+
 import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 import lora
 import ranks
-from engine import Engine
-from fsdp import Policy, whole
+from errors import notice
+from fsdp import whole
 from lora import Adapter
-from options import Options
+
+if TYPE_CHECKING:
+    from engine import Engine
+    from options import Options
+    from policy_model import Policy
 
 _BUCKET_BYTES = 256 * 2**20
-
-
-def base_name(name: str) -> str:
-    """PEFT moves an adapted layer's own weight one level down."""
-    return name.replace(".base_layer.", ".")
+_LEAST_KEPT = 0.9  # of the adapter's change; below this, the engine samples from a noticeably older policy
 
 
 class Sync:
@@ -35,7 +38,8 @@ class Sync:
         self.adapters: dict[int, Adapter] = {}  # of every version that an untrained reply may name
         self._policy, self._engine, self._opts = policy, engine, opts
         self._has_base = engine.external and not policy.settings.rewrites_base
-        self._asleep = False
+        self._asleep = self._warned = False
+        self._experts = lora.experts(policy.model)
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
 
     def publish(self, version: int, adapter: Adapter | None = None) -> dict[str, float]:
@@ -45,6 +49,12 @@ class Sync:
         self.adapters = dict(list(self.adapters.items())[-self._opts.max_staleness - 1 :])
         cost = self.send(self.adapters[version])
         self.version = version
+        if cost["sync/kept"] < _LEAST_KEPT and not self._warned:
+            self._warned = True
+            notice(
+                f"Warning: merged into bf16 weights, the adapter keeps only {cost['sync/kept']:.2f} of its change "
+                "(sync/kept), so the engine samples from a policy that has learned less. Use --sync_method adapter."
+            )
         return cost
 
     def before_training(self) -> None:
@@ -54,7 +64,7 @@ class Sync:
             self._engine.sleep()
             self._asleep, self._has_base = True, False
         elif opts.sync_method != "adapter" and opts.sync_interval == 1 and not opts.max_staleness:
-            self._engine.discard({f"{layer}.weight" for layer in self._policy.layers})
+            self._engine.discard({lora.weight_name(layer) for layer in self._policy.layers})
 
     def after_training(self, step: int) -> dict[str, float]:
         if step % self._opts.sync_interval == 0:
@@ -120,25 +130,36 @@ class Sync:
         """The adapted layers, and the rest too if the engine lacks it, gathered and merged one at a time."""
         bucket: dict[str, Tensor] = {}
         size = 0
-        for name, weight in self._policy.model.state_dict().items():
-            layer = name.removesuffix(".base_layer.weight")
-            if ".lora_" in name or (layer == name and self._has_base):
+        adapted = {lora.weight_name(layer): layer for layer in self._policy.layers}
+        for key, weight in self._policy.model.state_dict().items():
+            name = lora.base_name(key)
+            if ".lora_" in name or (self._has_base and name not in adapted):
                 continue
             weight = whole(weight)
             if bucket and size + weight.nbytes > _BUCKET_BYTES:
                 yield bucket
                 bucket, size = {}, 0
-            bucket[base_name(name)] = self._merged(weight, adapter, layer) if adapter and layer != name else weight
+            bucket[name] = self._merged(weight, adapter, adapted[name]) if adapter and name in adapted else weight
             size += weight.nbytes
             self._bytes += weight.nbytes
         yield bucket
 
     def _merged(self, weight: Tensor, adapter: Adapter, layer: str) -> Tensor:
         a, b = map(whole, lora.pair(adapter, layer))
-        exact = weight.float().addmm(b, a, alpha=self._policy.settings.scale)
+        if lora.is_expert(layer):
+            a, b = lora.by_expert(a, b, len(weight))
+            factors = (a.mT, b.mT) if self._experts[layer.rpartition(".")[0]].is_transposed else (b, a)
+            exact = weight.float().baddbmm(*factors, alpha=self._policy.settings.scale)
+        else:
+            exact = weight.float().addmm(b, a, alpha=self._policy.settings.scale)
         merged = exact.to(weight.dtype)
         if merged is not exact:  # how much of the change is left, measured along the change
             change = exact.sub_(weight)
             self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
             self._change = self._change + change.square().sum()
         return merged
+
+
+def base_name(name: str) -> str:
+    """A released name for `lora.base_name`."""
+    return lora.base_name(name)

@@ -13,6 +13,8 @@ if __name__ == "__main__":  # before the slow imports, so that --help and a wron
     with reported_once():
         _options = cli.parse()
 
+import grpo
+import packing
 import ranks
 import startup
 from _lora_grpo.run import modes
@@ -27,11 +29,20 @@ def train(opts: Options) -> startup.Outcome:
         for step in run.steps_to_go():
             metrics: dict[str, float] = {}
             with timed(metrics, "time/step"):
-                groups, sampled = rollout.collect(step, run.steps, sync.version)
+                groups, sampled = rollout.sample(step, run.steps, sync.version)  # replies, with their rewards
                 metrics |= sampled
+                grpo.assign_advantages(groups, opts)  # one for each token
                 with timed(metrics, "time/train"):
                     sync.before_training()
-                    metrics |= trainer.step(groups, step, run.steps)
+                    updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
+                    with trainer.training(step, run.steps, metrics):
+                        trainer.score_passes(groups, updates)  # old, reference and teacher's log-probs, as needed
+                        for update in updates * opts.max_epochs:
+                            for batch in update:
+                                logp, entropy = trainer.forward(batch)
+                                loss, logged = grpo.pass_loss(logp, entropy, batch, opts)
+                                trainer.backward(batch, loss, logged)
+                            trainer.apply()  # clip the gradient, and take one step of AdamW
                     run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
                 with timed(metrics, "time/sync"):
                     metrics |= sync.after_training(step)

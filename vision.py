@@ -16,9 +16,14 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from _lora_grpo.data.chat import Chat
 from errors import RunError
+from options import Options
 
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm")
+_QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+FAMILIES = (*_QWEN, "idefics3", "smolvlm", "gemma3", "gemma4")
+# Tokens that a processor puts around an image and leaves out of its own count: marks, and at most two blank lines.
+_FRAME_TOKENS = {"Gemma3Processor": 4, "Gemma4Processor": 2}
 Source = bytes | Path | str  # a file's content, its path, or a data: URL
 _EXIF_ORIENTATION = 0x0112
 
@@ -29,6 +34,8 @@ class Features:
     embeds: Tensor  # [slots, hidden]
     deep: list[Tensor]  # the same shape, for each of Qwen3-VL's first layers
     positions: Tensor | None  # [3, prompt], for Qwen's time, height and width axes
+    last_seen: Tensor | None = None  # [prompt]: in Gemma, an image token sees up to the end of its image
+    ahead_only_in_windows: bool = False  # and in Gemma 4, only in the layers with a sliding window
 
 
 class Images:
@@ -39,37 +46,16 @@ class Images:
         self._features: WeakKeyDictionary[Any, Features] = WeakKeyDictionary()
         pixels = processor.image_processor
         if max_pixels and hasattr(pixels, "do_image_splitting"):
-            # SmolVLM scales every image to a fixed number of tiles, so the cap goes to its processor.
-            tile, side = pixels.max_image_size["longest_edge"], math.isqrt(max_pixels)
-            token = tile // math.isqrt(processor.image_seq_len)  # pixels along one token
-            if side < tile:
-                tile = max(token, side // token * token)
-                pixels.max_image_size, processor.image_seq_len = {"longest_edge": tile}, (tile // token) ** 2
-            # Split images are followed by one more tile, of the whole.
-            edge = min(pixels.size["longest_edge"], max(1, math.isqrt(max(0, max_pixels // tile**2 - 1))) * tile)
-            pixels.size = type(pixels.size)(longest_edge=edge)
-            pixels.do_image_splitting = pixels.do_image_splitting and edge > tile
+            _limit_tiles(processor, max_pixels)
             self._max_pixels = None
-        elif max_pixels and max_pixels < pixels.size["shortest_edge"]:
+        elif max_pixels and hasattr(pixels, "merge_size") and max_pixels < pixels.size["shortest_edge"]:
             raise RunError(
                 f"--max_pixels is below the {pixels.size['shortest_edge']} that this model scales images up to"
             )
 
     def render(self, messages: list[dict[str, Any]], count: int) -> str:
         """The chat as text, with an image wherever `<image>` stands, or before the first question."""
-        marks = sum(message["content"].count("<image>") for message in messages)
-        if marks not in (0, count):
-            raise ValueError(f"the prompt has {marks} <image> marks for {count} images")
-        chat, unplaced = [], count - marks
-        for message in messages:
-            text = message["content"]
-            if message["role"] == "user":
-                text, unplaced = "<image>" * unplaced + text, 0
-            parts: list[dict[str, str]] = []
-            for number, piece in enumerate(text.split("<image>")):
-                parts += [{"type": "image"}] * bool(number) + [{"type": "text", "text": piece}] * bool(piece)
-            chat.append({"role": message["role"], "content": parts or [{"type": "text", "text": ""}]})
-        return self.processor.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return Chat(self.processor.tokenizer, self, Options()).render(messages, images=count)
 
     def extra_tokens(self, sources: list[Source], where: str) -> int:
         """The tokens that images add beyond one placeholder each, from the files' headers alone."""
@@ -80,7 +66,8 @@ class Images:
                     # PNG would decode itself to look for a rotation, which changes no count but a tiled one.
                     turned = image.format != "PNG" and image.getexif().get(_EXIF_ORIENTATION, 1) > 4
                     sizes.append(self._capped(*(image.size[::-1] if turned else image.size))[::-1])
-            return sum(self.processor._get_num_multimodal_tokens(sizes).num_image_tokens) - len(sources)
+            own = sum(self.processor._get_num_multimodal_tokens(sizes).num_image_tokens)
+            return own + len(sources) * (_FRAME_TOKENS.get(type(self.processor).__name__, 0) - 1)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise RunError(f"{where}: cannot read an image: {error}") from error
 
@@ -97,10 +84,13 @@ class Images:
         return image.resize(self._capped(*image.size), Image.Resampling.BICUBIC)
 
     def _capped(self, width: int, height: int) -> tuple[int, int]:
-        """A size that Qwen's processor will not round up past the cap."""
+        """A size within the cap, which Qwen's processor will not round up past it."""
         if not self._max_pixels:
             return width, height
         pixels = self.processor.image_processor
+        if not hasattr(pixels, "merge_size"):  # Gemma scales whatever it gets to a fixed budget of tokens
+            factor = min(1.0, math.sqrt(self._max_pixels / (width * height)))
+            return max(1, int(width * factor)), max(1, int(height * factor))
         if pixels.get_number_of_image_patches(height, width, {}) * pixels.patch_size**2 <= self._max_pixels:
             return width, height
         unit = pixels.patch_size * pixels.merge_size  # pixels along one token
@@ -117,16 +107,50 @@ class Images:
         """The tower's output, kept for as long as the prompt lives: once for engine and trainer together."""
         if prompt not in self._features:
             inputs = self.inputs(prompt.text, prompt.images).to(model.get_input_embeddings().weight.device)
-            ids, pixels, core, positions = inputs["input_ids"], inputs["pixel_values"], model.model, None
-            slots = ids == model.config.image_token_id
-            if (grid := inputs.get("image_grid_thw")) is not None:
-                output = core.get_image_features(pixels, grid, return_dict=True)
-                positions = core.get_rope_index(ids, mm_token_type_ids=slots.int(), image_grid_thw=grid)[0][:, 0].cpu()
-            else:
-                output = core.get_image_features(pixels, inputs.get("pixel_attention_mask"), return_dict=True)
-            deep = [torch.cat(list(layer)) for layer in getattr(output, "deepstack_features", None) or []]
-            self._features[prompt] = Features(slots[0], torch.cat(list(output.pooler_output)), deep, positions)
+            if inputs["input_ids"][0].tolist() != prompt.ids:  # only a teacher's processor can differ
+                raise RunError(
+                    f"{model.name_or_path} reads the images of {prompt.where} as other tokens than the policy"
+                )
+            self._features[prompt] = _tower(model, inputs)
         return self._features[prompt]
+
+
+def _tower(model: Any, inputs: Any) -> Features:
+    ids, pixels, core, family = inputs["input_ids"], inputs["pixel_values"], model.model, model.config.model_type
+    slots = ids == model.config.image_token_id
+    layout = [inputs[key] for key in ("image_grid_thw", "pixel_attention_mask", "image_position_ids") if key in inputs]
+    output = core.get_image_features(pixels, *layout, return_dict=True)
+    deep = [torch.cat(list(layer)) for layer in getattr(output, "deepstack_features", None) or []]
+    features = Features(slots[0], torch.cat(list(output.pooler_output)), deep, None)
+    if family in _QWEN:
+        positions, _ = core.get_rope_index(ids, mm_token_type_ids=slots.int(), image_grid_thw=layout[0])
+        features.positions = positions[:, 0].cpu()
+    elif family == "gemma3" or (family == "gemma4" and model.config.text_config.use_bidirectional_attention):
+        features.last_seen, features.ahead_only_in_windows = _image_ends(slots[0].tolist()), family == "gemma4"
+    return features
+
+
+def _image_ends(slots: list[bool]) -> Tensor:
+    """For an image token, the last place of its image; for any other token, its own place."""
+    ends = list(range(len(slots)))
+    for place in reversed(range(len(slots) - 1)):
+        if slots[place] and slots[place + 1]:
+            ends[place] = ends[place + 1]
+    return torch.tensor(ends)
+
+
+def _limit_tiles(processor: Any, max_pixels: int) -> None:
+    """SmolVLM scales every image to a fixed number of tiles, so the cap goes to its processor."""
+    pixels = processor.image_processor
+    tile, side = pixels.max_image_size["longest_edge"], math.isqrt(max_pixels)
+    token = tile // math.isqrt(processor.image_seq_len)  # pixels along one token
+    if side < tile:
+        tile = max(token, side // token * token)
+        pixels.max_image_size, processor.image_seq_len = {"longest_edge": tile}, (tile // token) ** 2
+    split_tiles = max(0, max_pixels // tile**2 - 1)  # they are followed by one more tile, of the whole
+    edge = min(pixels.size["longest_edge"], max(1, math.isqrt(split_tiles)) * tile)
+    pixels.size = type(pixels.size)(longest_edge=edge)
+    pixels.do_image_splitting = pixels.do_image_splitting and edge > tile
 
 
 def _open(source: Source) -> Image.Image:

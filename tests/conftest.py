@@ -1,7 +1,7 @@
 import functools
 import os
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the oracles are exact on a CPU; scripts/check_gpu.sh is for GPUs
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the oracles are exact on a CPU; scripts/check_gpu.py is for GPUs
 
 import hypothesis
 import pytest

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import cli
+import lora
 import train_colocate
 
 ROOT = Path(__file__).parents[1]
@@ -104,8 +105,8 @@ def plain_logprobs(model, reply, temperature=1.0, pixels=None):
     if pixels:
         assert pixels["input_ids"][0].tolist() == reply["prompt_ids"]
         inputs["input_ids"][0, start:] = 0  # transformers would take a sampled image token for a slot
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, ids.shape[1] - start))
+    for types in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
+        inputs[types] = torch.nn.functional.pad(inputs[types], (0, ids.shape[1] - start))
     with model.get_input_embeddings().register_forward_pre_hook(lambda module, given: (ids,)):
         logits = model(**inputs).logits[0, start - 1 : -1]
     return (logits / temperature).log_softmax(-1).gather(1, ids[0, start:, None])[:, 0]
@@ -130,13 +131,20 @@ def assert_sampled_by_checkpoints(model, out, tolerance=1e-4, steps=None):
     assert checked
 
 
+def at_start(policy, out):
+    """Set a plain PEFT model to the run's first adapter, and give its trainable weights under our names."""
+    weights = lora.from_peft({name: weight for name, weight in policy.named_parameters() if weight.requires_grad})
+    start = stored(out, "start")
+    assert weights.keys() == start.keys()  # plain PEFT adapts the very layers that were trained
+    for name, tensor in start.items():
+        weights[name].data = tensor
+    return weights
+
+
 def assert_plain_gradient(model, out, pixels=lambda reply: None, per_reply=False):
     """A ONE_GRADIENT run has the log-probs and the gradient of the textbook loss."""
     policy, found = plain_model(model, out / "final_ckpt"), replies(out, 1)
-    weights = {n.removeprefix("base_model.model.").replace(".default", ""): w for n, w in policy.named_parameters()}
-    start = stored(out, "start")
-    for name, tensor in start.items():
-        weights[name].data = tensor
+    weights = at_start(policy, out)
     for reply in found:
         group = torch.tensor(
             [other["reward"] for other in found if other["prompt_index"] == reply["prompt_index"]]
@@ -146,5 +154,5 @@ def assert_plain_gradient(model, out, pixels=lambda reply: None, per_reply=False
         torch.testing.assert_close(torch.tensor(reply["logprobs"]), logp.detach(), rtol=1e-4, atol=1e-5)
         tokens = len(logp) * len(found) if per_reply else sum(len(other["logprobs"]) for other in found)
         (-advantage * logp.sum() / tokens).backward()
-    assert_close({n: 10 * t for n, t in stored(out, "exp_avg").items()}, {name: weights[name].grad for name in start})
+    assert_close({n: 10 * t for n, t in stored(out, "exp_avg").items()}, {n: w.grad for n, w in weights.items()})
     assert metrics(out)[-1]["sync/logprob_gap"] < 1e-4

@@ -95,13 +95,6 @@ def test_overlong_penalty_is_dapos(llama, tmp_path):
         assert reply["reward"] == pytest.approx(reply["rewards"]["score"] - max(0, len(reply["logprobs"]) - 8) / 4)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "sliding", "gemma2"])
-def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys):
-    assert_plain_gradient(model(family), run(model(family), tmp_path, ONE_GRADIENT))
-    assert ("plain path" in capsys.readouterr().out) == (family in ("sliding", "gemma2"))
-    assert len({len(reply["logprobs"]) for reply in replies(tmp_path, 1)}) > 2
-
-
 @pytest.mark.parametrize(
     "more",
     ["--micro_train_batch_size 1", "--micro_train_batch_size 3", "--micro_train_tokens 70", "--top_p 0.8"]

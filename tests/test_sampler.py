@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import replies, run
 
-import sampler
+from _lora_grpo.builtin import draw
 from engine import Sampling
 
 
@@ -17,7 +17,7 @@ def test_draws_follow_the_distribution_and_report_it_before_the_cut(top_p, wante
     logits = torch.full((8000, 701), -torch.inf)
     logits[:, places] = 0.6 * p.log()
     generators = [np.random.default_rng(row) for row in range(8000)]
-    tokens, logp = sampler._draw(logits, generators, Sampling(1, 1, 0.6, top_p))
+    tokens, logp = draw.tokens(logits, generators, Sampling(1, 1, 0.6, top_p))
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(wanted, abs=0.02)
     assert logp.exp().tolist() == pytest.approx([p[places.index(token)].item() for token in tokens], rel=1e-5)
 

@@ -8,6 +8,7 @@ import cli
 import fsdp
 import startup
 import sync
+from _lora_grpo.builtin.decoding import Decoding
 from errors import RunError
 from sampler import BuiltinEngine
 
@@ -67,9 +68,7 @@ def test_an_engine_that_stops_following_is_warned_of_and_then_stops_the_run(llam
 
 
 def test_an_error_while_sampling_ahead_reaches_the_loop(llama, tmp_path, monkeypatch):
-    decode = BuiltinEngine._decode
-    monkeypatch.setattr(
-        BuiltinEngine, "_decode", lambda *a: 1 / 0 if (tmp_path / "global_step1_lora").exists() else decode(*a)
-    )
+    decode = Decoding.run
+    monkeypatch.setattr(Decoding, "run", lambda *a: 1 / 0 if (tmp_path / "global_step1_lora").exists() else decode(*a))
     with pytest.raises(ZeroDivisionError):
         run(llama, tmp_path, "--max_staleness 1 --max_steps 6")

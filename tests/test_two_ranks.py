@@ -56,7 +56,7 @@ def test_one_rank_and_two_give_the_same_run(out, llama, tmp_path):
     assert [r["response_ids"] for r in replies(alone, 3)] == [r["response_ids"] for r in replies(out / "same", 3)]
     assert_close(adapter(out / "same"), adapter(alone))
     for one, two in zip(metrics(alone), metrics(out / "same"), strict=True):
-        tags = [tag for tag in one if not tag.startswith("time/")]
+        tags = [tag for tag in one if not tag.startswith(("time/", "perf/"))]
         assert [two[tag] for tag in tags] == pytest.approx([one[tag] for tag in tags], rel=1e-3, abs=1e-5)
 
 

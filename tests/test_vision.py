@@ -10,12 +10,10 @@ import transformers
 from PIL import Image
 from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, replies, run, write_lines
 
-import sampler
+from _lora_grpo.builtin import draw
 from errors import RunError
 from lora import LoraError
 from vision import Images
-
-FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
 
 
 def picture_task(folder):
@@ -40,16 +38,16 @@ def processor_output(model, folder):
     return output
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, monkeypatch):
-    draw, token = sampler._draw, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
+    real, token = draw.tokens, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
 
     def first_row_samples_an_image_token(logits, generators, sampling):
-        tokens, logp = draw(logits, generators, sampling)
+        tokens, logp = real(logits, generators, sampling)
         tokens[0], logp[0] = token, (logits[0] / sampling.temperature).log_softmax(-1)[token]
         return tokens, logp
 
-    monkeypatch.setattr(sampler, "_draw", first_row_samples_an_image_token)
+    monkeypatch.setattr(draw, "tokens", first_row_samples_an_image_token)
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {picture_task(tmp_path)}")
     assert_plain_gradient(model(family), out, processor_output(model(family), tmp_path))
     assert any(token in reply["response_ids"][:-1] for reply in replies(out, 1))

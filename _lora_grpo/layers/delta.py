@@ -1,0 +1,86 @@
+"""Qwen3.5's gated delta layers. What a sequence carries is its last convolution inputs and its recurrent state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.activations import ACT2FN
+
+from _lora_grpo.layers.tree import State
+
+
+def is_delta(module: Any) -> bool:
+    return type(module).__name__.endswith("GatedDeltaNet") and hasattr(module, "in_proj_qkv")
+
+
+def forward(layer: Any, hidden_states: Tensor, *args: Any, tree: Any = None, **more: Any) -> Tensor:
+    if tree is None:
+        return type(layer).forward(layer, hidden_states, *args, **more)
+    x = hidden_states[0]
+    log_decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
+    # A padding token has zeros for these two, which neither fade the state nor write to it.
+    inputs = layer.in_proj_qkv(x), log_decay, layer.in_proj_b(x).sigmoid()
+    read = tree.recur(layer.layer_idx, _Delta(layer), inputs)
+    gated = layer.norm(read.reshape(-1, layer.head_v_dim), layer.in_proj_z(x).view(-1, layer.head_v_dim))
+    return layer.out_proj(gated.view(1, len(x), -1))
+
+
+class _Delta:
+    """See `tree.Recurrence`."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._carried = layer, layer.conv_kernel_size - 1
+
+    def blank(self, like: Tensor) -> State:
+        layer = self._layer
+        memory = like.new_zeros(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, dtype=torch.float32)
+        return like.new_zeros(self._carried, layer.conv_dim), memory
+
+    def scan(self, inputs: Sequence[Tensor], lengths: Tensor, state: State) -> tuple[Tensor, State]:
+        # transformers hands this to flash-linear-attention's kernel where that is installed.
+        from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+        (mixed, log_decay, strength), (recent, memory) = inputs, state
+        window = torch.cat([recent, mixed], 1)
+        read, memory = torch_chunk_gated_delta_rule(
+            *self._convolved(window),
+            g=log_decay,
+            beta=strength,
+            initial_state=memory,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        last = lengths[:, None] + torch.arange(self._carried, device=lengths.device)
+        return read, (window.take_along_dim(last[..., None], 1), memory)
+
+    def step(self, inputs: Sequence[Tensor], state: State) -> Tensor:
+        (mixed, log_decay, strength), (recent, memory) = inputs, state
+        window = torch.cat([recent, mixed[:, None]], 1)
+        recent.copy_(window[:, 1:])
+        query, key, value = (x[:, 0, :, None].float() for x in self._convolved(window))  # [rows, heads, 1, dim]
+        query, key = _unit(query) / query.shape[-1] ** 0.5, _unit(key)
+        memory.mul_(log_decay.exp()[..., None, None])
+        known, read = (torch.cat([key, query], 2) @ memory).split(1, 2)  # one sweep over the state serves both
+        news = (value - known) * strength[..., None, None]
+        memory.addcmul_(key.mT, news)
+        return (read + (query * key).sum(-1, keepdim=True) * news)[:, :, 0].to(mixed.dtype)
+
+    def _convolved(self, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, [sequences, tokens, heads, dim], of all tokens but the carried ones."""
+        layer, tokens = self._layer, window.shape[1] - self._carried
+        taps = layer.conv1d.weight[:, 0].T.float().contiguous()
+        mixed = window[:, :tokens] * taps[0]
+        for tap in range(1, len(taps)):
+            mixed = torch.addcmul(mixed, window[:, tap : tap + tokens], taps[tap])
+        mixed = ACT2FN[layer.activation](mixed).to(window.dtype)
+        query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+        query, key = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (query, key))
+        if (repeats := layer.num_v_heads // layer.num_k_heads) > 1:
+            query, key = query.repeat_interleave(repeats, 2), key.repeat_interleave(repeats, 2)
+        return query, key, value.unflatten(-1, (-1, layer.head_v_dim))
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
