@@ -1,25 +1,23 @@
-"""A file, a folder or a Hub name to rows.
+"""A file, a folder or a Hub name to a table of rows.
 
-Parquet, Hub and `save_to_disk` data go through `datasets`. JSON and CSV go through Python's own
-readers, because `datasets` would turn an answer such as 007 into 7 and refuses mixed columns.
+Parquet, Hub and `save_to_disk` data go through `datasets`; JSON and CSV through `_lora_grpo/data/textfiles.py`.
 """
 
-import csv
-import io
-import json
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
-from errors import RunError, first_line
+from _lora_grpo.data import textfiles
+from _lora_grpo.data.textfiles import Fault
+from errors import RunError, first_line, notice
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:.+)?")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
@@ -30,7 +28,8 @@ class Table:
     rows: Any  # dicts, by index
     folder: Path  # image paths are relative to it
     places: list[str] | None = None  # file and line of each row, where there are lines
-    decimal_commas: bool = False  # a spreadsheet's semicolons: 1,5 may mean 1.5
+    decimal_commas: bool = False  # its cells are not parted by commas, so 1,5 may mean 1.5
+    faults: dict[int, str] = field(default_factory=dict)  # why a row could not be read; it is then empty
 
     @property
     def columns(self) -> list[str]:
@@ -46,20 +45,20 @@ class MissingSplit(RunError):
     """The data exists, but not the split that was asked for."""
 
 
-def read(source: str, split: str, headers: Collection[str] = ()) -> Table:
+def read(source: str, split: str, headers: Collection[str] = (), skip_bad_rows: bool = False) -> Table:
     """A split of a folder or Hub set, or the whole of a file. One of `headers` marks a CSV's header row."""
     path = Path(source).expanduser()
     try:
         if path.is_file():
             name = path.resolve().parent.name if path.stem.lower() in _SPLITS else path.stem
-            return _read_files(name, [path], headers)
-        if path.is_dir() and not ((path / "dataset_dict.json").exists() or (path / "state.json").exists()):
-            return _read_files(path.resolve().name, _split_files(path, split), headers)
+            return _read_files(name, [path], headers, skip_bad_rows)
+        is_saved_dataset = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
+        if path.is_dir() and not is_saved_dataset:
+            return _read_files(path.resolve().name, _split_files(path, split), headers, skip_bad_rows)
     except OSError as error:
         raise RunError(f"cannot read {source}: {error}") from error
-    if not path.is_dir() and (
-        path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:.+)?", source)
-    ):
+    may_be_on_hub = _HUB_NAME.fullmatch(source) and path.suffix.lower() not in _SUFFIXES
+    if not (is_saved_dataset or may_be_on_hub):
         raise RunError(f"there is no data file or folder {source}")
     return _read_dataset(source, split)
 
@@ -69,23 +68,38 @@ def has_splits(source: str) -> bool:
     return not (path.is_file() or (path / "state.json").exists())
 
 
+def read_text(file: Path, flag: str = "the file") -> str:
+    """A text file in any of the usual encodings, with plain line ends. `flag` names it in an error."""
+    try:
+        data = file.expanduser().read_bytes()
+    except OSError as error:
+        raise RunError(f"cannot read {flag} {file}: {error.strerror}") from error
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if decoded is None:
+        raise RunError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+    if decoded.encoding == "cp1252":
+        notice(f"{file} is read as Windows-1252. If its letters look wrong, save it as UTF-8.")
+    return re.sub(r"\r+\n?", "\n", str(decoded)).rstrip("\x1a")
+
+
 def _split_files(folder: Path, split: str) -> list[Path]:
     """train.jsonl, gsm8k_train.csv, data/train-00000-of-00002.parquet or train/0.parquet."""
-    files = sorted(f for f in folder.rglob("*") if f.suffix.lower() in _SUFFIXES)
-    files = [f for f in files if not any(part.startswith(".") for part in f.relative_to(folder).parts)]
+    files = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.suffix.lower() in _SUFFIXES)
+    files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
     word = re.compile(rf"(?<![a-z0-9]){re.escape(split.lower())}(?![a-z])")
-    chosen = [f for f in files if word.search(str(f.relative_to(folder).with_suffix("")).lower())]
-    chosen = [f for f in chosen if f.parent == folder and f.stem.lower() == split.lower()] or chosen
-    chosen = [f for f in chosen if f.parent == folder / "main"] or chosen  # as in a download of GSM8K
-    if not chosen:
-        found = ", ".join(str(f.relative_to(folder)) for f in files[:10]) or "no data files"
+    named = [file for file in files if word.search(str(file.with_suffix("")).lower())]
+    if not named:
+        found = ", ".join(map(str, files[:10])) or "no data files"
         raise MissingSplit(f"{folder} has no {split} file (found {found})")
-    if len({re.sub(r"\d+", "", str(f)) for f in chosen}) > 1:  # shards differ only in their numbers
+    exact = [file for file in named if str(file.with_suffix("")).lower() == split.lower()]
+    in_main = [file for file in named if file.parent == Path("main")]  # as in a download of GSM8K
+    chosen = [folder / file for file in exact or in_main or named]
+    if len({re.sub(r"\d+", "", str(file)) for file in chosen}) > 1:  # shards differ only in their numbers
         raise RunError(f"{folder} has several {split} files ({', '.join(map(str, chosen[:6]))}): name one of them")
     return chosen
 
 
-def _read_files(name: str, files: list[Path], headers: Collection[str]) -> Table:
+def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad_rows: bool) -> Table:
     table, suffix = Table(name, str(files[0]), [], files[0].parent), files[0].suffix.lower()
     if suffix not in _SUFFIXES:
         raise RunError(f"{files[0]}: the name of a data file must end in one of {', '.join(_SUFFIXES)}")
@@ -98,87 +112,21 @@ def _read_files(name: str, files: list[Path], headers: Collection[str]) -> Table
     table.places = []
     for file in files:
         text = read_text(file)
-        for place, row in _csv_rows(file, text, headers, table) if suffix.endswith("sv") else _json_rows(file, text):
+        if suffix in (".csv", ".tsv"):
+            header = textfiles.find_header(file, text, headers)
+            table.decimal_commas = header.delimiter in ";\t|"
+            rows = textfiles.csv_rows(file, text, header)
+        else:
+            rows = textfiles.json_rows(file, text)
+        for place, row in rows:
             if not isinstance(row, dict):
-                raise RunError(f"{file}, {place}: expected an object with a prompt and an answer")
+                problem = row.problem if isinstance(row, Fault) else "expected an object with a prompt and an answer"
+                if not skip_bad_rows:
+                    raise RunError(f"{file}, {place}: {problem}. --skip_bad_rows goes on without such rows.")
+                table.faults[len(table.rows)], row = problem, {}
             table.rows.append(row)
             table.places.append(f"{file}, {place}")
     return table
-
-
-def read_text(file: Path, flag: str = "") -> str:
-    """A text file in any of the usual encodings, with plain line ends."""
-    try:
-        data = file.expanduser().read_bytes()
-    except OSError as error:
-        raise RunError(f"cannot read {flag} {file}: {error.strerror}") from error
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if decoded is None:
-        raise RunError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", str(decoded)).rstrip("\x1a")
-
-
-def _json_rows(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Objects one after another, or one array of them."""
-    decoder, blank, at, line = json.JSONDecoder(), re.compile(r"[\s\ufeff]*"), 0, 1
-    while (start := blank.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", at, start)
-        try:
-            value, at = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            line = error.lineno if text[start] == "[" else line
-            raise RunError(f"{file}, line {line}: not valid JSON ({error.msg})") from error
-        alone = file.suffix.lower() == ".json" and line == 1 and not text[at : at + 99].strip()
-        if alone and isinstance(value, dict) and isinstance(value.get("data"), list):
-            value = value["data"]
-        if isinstance(value, list):
-            yield from ((f"row {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", start, at)
-
-
-def _csv_rows(file: Path, text: str, headers: Collection[str], table: Table) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(2**31 - 1)
-    skipped, delimiter = _find_header(file, text, headers)
-    table.decimal_commas = delimiter == ";"
-    body = io.StringIO(text.split("\n", skipped)[-1])
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    names: list[str] = []
-    line = skipped + 1
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if not names:
-                names = cells
-                if twice := [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]:
-                    raise RunError(f"{file}, line {line}: two columns are named {twice[0]}")
-            elif any(cells) and cells != names:
-                named = max(index for index, name in enumerate(names) if name) + 1
-                if any(cells[named:]) or len(cells) < named:
-                    raise RunError(
-                        f"{file}, line {line}: {len(cells)} cells under {named} headers; a cell may be empty but "
-                        f"not missing, and text with a {delimiter!r} in it needs double quotes"
-                    )
-                yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise RunError(f'{file}, line {line}: broken quotes ({error}); write a " inside a quoted cell as ""') from error
-
-
-def _find_header(file: Path, text: str, headers: Collection[str]) -> tuple[int, str]:
-    """The lines above the header (a title, Excel's `sep=;`), and the delimiter."""
-    lines = text.split("\n", 50)[:50]
-    splits = [
-        ([cell.strip().lower() for cell in next(csv.reader([line], delimiter=d, skipinitialspace=True), [])], number, d)
-        for number, line in enumerate(lines)
-        for d in ("\t,;|" if file.suffix.lower() == ".tsv" else ",;\t|")
-    ]
-    known = [(sum(cell in headers for cell in cells), sum(map(bool, cells)), -n, d) for cells, n, d in splits]
-    best = max(known, key=lambda found: (found[0], found[1] > 1, found[2], found[1]))
-    if best[:2] == (1, 1):  # one column: commas in it are text, unless the cells are quoted
-        return -best[2], best[3] if '"' in text or best[3] in lines[-best[2]] else "\0"
-    return -best[2], best[3]
 
 
 def _read_dataset(source: str, split: str) -> Table:

@@ -151,6 +151,7 @@ def test_dotted_keys_and_unclear_columns(load, tmp_path):
         ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "a.csv, line 3: broken quotes"),
         ("a.csv", "question,answer\na,1\nb,\n", "a.csv, line 3 has no answer"),
         ("a.csv", "question;answer\na;1,500\n", "a.csv, line 2: .* ambiguous"),
+        ("a.tsv", "question\tanswer\nHalf of 5?\t2,5\n", "a.tsv, line 2: .* ambiguous"),
         ("a.csv", "question,answer,Answer\na,1,2\n", "two columns are named answer"),
         ("a.csv", "question,gold\na,1\n", "columns are: question, gold. Set --label_key"),
         ("a.csv", "", "no rows"),

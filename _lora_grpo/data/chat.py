@@ -77,17 +77,12 @@ class Chat:
         pieces = self.tokenizer(text.split(CUT), add_special_tokens=False)["input_ids"]
         return [token for piece in pieces for token in piece]
 
-    def encode_prompts(self, texts: Sequence[str], with_images: bool = False) -> list[list[int]]:
-        """The tokens of whole prompts. Beside images the cuts stay in, since SGLang tokenises such prompts again."""
-        found = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
-        if with_images:
-            return found
-        for number, text in enumerate(texts):
-            if CUT in text:
-                found[number] = self.encode(text)
-            elif not self.template and not text.startswith(self.tokenizer.bos_token or CUT):
-                found[number] = self.tokenizer(text)["input_ids"]  # a template would have written the BOS
-        return found
+    def encode_prompt(self, text: str, has_images: bool = False) -> list[int]:
+        """The tokens of a whole prompt, with one placeholder an image."""
+        if has_images:  # the cuts stay in, since the processor and SGLang tokenise such a prompt again
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        starts_itself = self.template or (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        return self.encode(text) if starts_itself else self.tokenizer.encode(text)
 
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through a chat template already: this one, or a well-known one."""

@@ -1,0 +1,98 @@
+"""The data flags to tables: several sources and their shares, and which rows are for evaluation."""
+
+import math
+import os
+import random
+from collections.abc import Sequence
+
+import datafiles
+from _lora_grpo.data import columns
+from _lora_grpo.data.arithmetic import arithmetic
+from _lora_grpo.data.template import Template
+from datafiles import Table
+from errors import RunError, notice
+from options import ARITHMETIC, Options
+
+
+def listed(text: str) -> list[str]:
+    """The sources in `A,B`. A comma in a path that exists belongs to that path."""
+    pieces, found = text.split(","), []
+    while pieces:
+        longest_first = range(len(pieces), 1, -1)
+        count = next((n for n in longest_first if os.path.exists(os.path.expanduser(",".join(pieces[:n]).strip()))), 1)
+        found.append(",".join(pieces[:count]).strip())
+        pieces = pieces[count:]
+    return [source for source in found if source] or [text]
+
+
+def shares(opts: Options) -> list[float]:
+    """--prompt_data_probs, scaled to a sum of 1; none if it is not given."""
+    if not opts.prompt_data_probs:
+        return []
+    count = len(listed(opts.prompt_data))
+    try:
+        weights = [float(weight) for weight in opts.prompt_data_probs.split(",")]
+    except ValueError:
+        weights = []
+    if len(weights) != count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise RunError(
+            f"--prompt_data_probs {opts.prompt_data_probs} must be one number for each of the {count} sources of "
+            "--prompt_data, such as 0.7,0.3: none below 0, and not all 0"
+        )
+    return [weight / sum(weights) for weight in weights]
+
+
+def training_tables(opts: Options) -> list[Table]:
+    tables = [_read(source, opts.prompt_split, opts) for source in listed(opts.prompt_data)]
+    name_apart(tables)
+    return tables
+
+
+def evaluation_tables(opts: Options, training: Sequence[Table]) -> list[Table]:
+    """--eval_data; else, unless rows are held out, the evaluation split of each source that has one."""
+    try:
+        tables = [_read(source, opts.eval_split, opts) for text in opts.eval_data for source in listed(text)]
+    except datafiles.MissingSplit as missing:
+        raise RunError(f"{missing}: set --eval_split or --eval_data") from missing
+    if tables or opts.eval_holdout:
+        return tables
+
+    lacking = []
+    for source, trained_on in zip(listed(opts.prompt_data), training, strict=True):
+        try:
+            if not datafiles.has_splits(source):
+                raise datafiles.MissingSplit(f"{source} is a single split")
+            tables.append(_read(source, opts.eval_split, opts))
+            tables[-1].name = trained_on.name
+        except datafiles.MissingSplit as missing:
+            lacking.append(missing)
+    if not tables and opts.mode == "bench":
+        raise RunError(f"{lacking[0]}: set --eval_split or --eval_data")
+    for reason in lacking:
+        notice(f"No evaluation: {reason}. --eval_holdout, --eval_data or --eval_split adds one.")
+    return tables
+
+
+def held_out_rows(table: Table, amount: float) -> list[int]:
+    """The same rows whatever the seed and the other flags, so that runs compare and none trains on them."""
+    rows = len(table.rows)
+    if amount >= 1 and amount != int(amount):
+        raise RunError(f"--eval_holdout {amount:g} must be a whole number of rows, or a share below 1")
+    count = int(amount) if amount >= 1 else max(1, round(amount * rows))
+    if count >= rows:
+        raise RunError(f"--eval_holdout {amount:g} leaves none of the {rows:,} rows of {table.source} to train on")
+    return sorted(random.Random(0).sample(range(rows), count))
+
+
+def name_apart(tables: Sequence[Table]) -> None:
+    """Names go into metric tags, so a second table of the same name gets its number."""
+    for number, table in enumerate(tables):
+        if any(table.name == earlier.name for earlier in tables[:number]):
+            table.name += f"_{number + 1}"
+
+
+def _read(source: str, split: str, opts: Options) -> Table:
+    if source == ARITHMETIC:
+        return arithmetic(split)
+    headers = columns.header_names(opts, Template(opts.prompt_template).names)
+    return datafiles.read(source, split, headers, skip_bad_rows=opts.skip_bad_rows)
