@@ -10,7 +10,7 @@ from pathlib import Path
 
 _FLAGS = (
     "--device cpu --attention-backend torch_native --sampling-backend pytorch --lora-backend torch_native "
-    "--grammar-backend none --max-total-tokens 16384 --sleep-on-idle"
+    "--grammar-backend none --max-total-tokens 16384 --sleep-on-idle --skip-server-warmup"
 )
 
 if __name__ == "__main__":

@@ -12,33 +12,36 @@ import cli
 import ranks
 import sglang_engine
 import train_colocate
-from _lora_grpo.sglang.server import OwnServer
+from _lora_grpo.sglang.process import OwnServer
 from errors import RunError
 
-calls, loaded, servers, real_free = [], [], [], ranks.free_gpu_cache
+servers, real_free = [], ranks.free_gpu_cache
+calls, loaded, later_turns = [], [], []  # what the current job did
 
 
 class Shared(OwnServer):
-    def call(self, path, body=None, timeout=600):
-        answer = super().call(path, body, timeout)
+    async def ask(self, path, body=None, timeout=600):
+        answer = await super().ask(path, body, timeout)
         calls.append(" ".join([path, *(body or {}).get("tags", [])]))
         if path == "/release_memory_occupation":  # a CPU frees nothing, so lose the weights on purpose
-            super().call("/weights_checker", {"action": "reset_tensors"})
+            await super().ask("/weights_checker", {"action": "reset_tensors"})
         if path == "/load_lora_adapter_from_tensors":
             loaded.append(len(answer["loaded_adapters"]))
+        if path == "/generate" and body["sampling_params"]["n"] == 1:
+            later_turns.append({"ids": body["input_ids"], "cached": answer["meta_info"]["cached_tokens"]})
         return answer
 
     def wait_until_ready(self):
-        if len(servers) == 1:
+        if not servers:
             super().wait_until_ready()
+            servers.append(self)
 
     def stop(self):
         pass
 
 
 def shared(*args):
-    servers.append(servers[0] if servers else Shared(*args))
-    return servers[0]
+    return servers[0] if servers else Shared(*args)
 
 
 def renamed(old, new):
@@ -58,8 +61,8 @@ ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
     opts, error = cli.parse(flags), ""
     gc.collect()  # the last job's sharded model is freed here, not by a thread in the middle of this job
-    calls.clear()
-    loaded.clear()
+    for record in (calls, loaded, later_turns):
+        record.clear()
     with ExitStack() as stack:
         if name in FAULTS:
             stack.enter_context(FAULTS[name])
@@ -68,5 +71,6 @@ for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
         except RunError as raised:
             error = str(raised)
     if ranks.rank() == 0:
-        Path(opts.save_path, "seen.json").write_text(json.dumps({"error": error, "calls": calls, "loaded": loaded}))
+        seen = {"error": error, "calls": calls, "loaded": loaded, "later_turns": later_turns}
+        Path(opts.save_path, "seen.json").write_text(json.dumps(seen))
 ranks.stop()

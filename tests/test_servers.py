@@ -1,5 +1,6 @@
 """Real SGLang servers that die, stall and return, and trainers that are killed."""
 
+import asyncio
 import http.server
 import os
 import signal
@@ -8,35 +9,42 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
 import tiny
-from support import REWARD, ROOT, assert_sampled_by_checkpoints, flags, metrics, on_two_ranks, run, torchrun
+import torch
+from processes import alive, server_of, wait_for
+from support import (
+    ROOT,
+    assert_sampled_by_checkpoints,
+    flags,
+    metrics,
+    on_two_ranks,
+    plain_logprobs,
+    plain_model,
+    run,
+)
 
-from _lora_grpo.sglang import pool as _sglang_pool
-from _lora_grpo.sglang import server as _sglang_server
+import cli
+import models
+import prompts
+import ranks
+from _lora_grpo.sglang import client, pool, process
+from _lora_grpo.sglang import server as server_module
 from _lora_grpo.sglang.server import Server, ServerError
+from engine import Request, Sampling
 from errors import RunError
 from metrics import Log
+from sglang_engine import SglangEngine
 
 KEY = "a-key-for-tests"
 
 
-def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
-    return found
+def healthy(url):
+    return client.run(Server(url, KEY).healthy())
 
 
 class UsersServer:
@@ -54,7 +62,7 @@ class UsersServer:
             self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, start_new_session=True)
 
     def wait(self):
-        wait_for(lambda: self.process.poll() is not None or Server(self.url, KEY).healthy())
+        wait_for(lambda: self.process.poll() is not None or healthy(self.url))
         assert self.process.poll() is None, self.log.read_text()[-3000:]
 
     def send(self, number):
@@ -93,21 +101,20 @@ def test_two_ranks_sample_ahead_on_both_servers_and_leave_them_as_they_were(serv
     assert_sampled_by_checkpoints(llama, tmp_path, 1e-3)
     assert [row["rollout/staleness"] for row in metrics(tmp_path)] == [0, 1, 1, 1, 1]
     for server in servers:
-        assert (
-            server.groups() > 8 and len(Server(server.url, KEY).call("/v1/models")["data"]) == 1
-        )  # no adapter is left
+        assert server.groups() > 8
+        assert len(Server(server.url, KEY).call("/v1/models")["data"]) == 1  # no adapter is left
 
 
 def test_a_slow_server_gets_less_of_the_work(servers, llama, tmp_path, monkeypatch):
-    call, one_at_a_time, before = Server.call, threading.Lock(), []
+    ask, one_at_a_time, before = Server.ask, asyncio.Lock(), []
 
-    def slowed(server, path, *args, **kwargs):
+    async def slowed(server, path, *args, **kwargs):
         if server.url == servers[0].url and path == "/generate":
-            with one_at_a_time:
-                time.sleep(1)
-        return call(server, path, *args, **kwargs)
+            async with one_at_a_time:
+                await asyncio.sleep(1)
+        return await ask(server, path, *args, **kwargs)
 
-    monkeypatch.setattr(Server, "call", slowed)
+    monkeypatch.setattr(Server, "ask", slowed)
     after_steps(monkeypatch, {1: lambda: before.extend(server.groups() for server in servers)})
     run(llama, tmp_path, f"{remote(servers)} --max_staleness 0 --sync_method adapter --rollout_batch_size 12")
     slow, fast = (server.groups() - earlier for server, earlier in zip(servers, before, strict=True))
@@ -128,13 +135,101 @@ def test_the_wrong_model_rank_or_key_is_refused(servers, llama, model, tmp_path,
 
 
 def test_anothers_server_on_our_port_is_never_adopted(servers, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sglang_server, "_START_SECONDS", 2)
-    own = _sglang_server.OwnServer(["--help"], tmp_path / "log", True, 1)
+    monkeypatch.setattr(process, "_START_SECONDS", 2)
+    own = process.OwnServer(["sh", "-c", "sleep 60"], os.environ, tmp_path / "log")
     own.url = servers[0].url
     with pytest.raises(ServerError, match="did not start"):
         own.wait_until_ready()
     own.stop()
-    assert Server(servers[0].url, KEY).healthy()
+    assert healthy(servers[0].url)
+
+
+@contextmanager
+def engine_on(servers, model, folder):
+    """An engine that serves the base model, with a prompt for it."""
+    ranks.start()
+    opts = cli.parse(flags(model, folder, remote(servers)))
+    base = models.describe(opts)
+    with closing(SglangEngine(base, opts)) as engine:
+        yield engine, base, prompts.load(opts, base.tokenizer, None)[0][0]
+
+
+class Parrot:
+    """A world that answers twice, once its gate is open."""
+
+    def __init__(self, gate=None):
+        self.heard, self.gate = [], gate
+
+    def answer(self, reply):
+        self.heard.append(len(reply.ids))
+        if self.gate and len(self.heard) == 1:
+            return self.gate
+        answer = Future()
+        answer.set_result([7, 8, 9] if reply.finished and len(self.heard) < 3 else [])
+        return answer
+
+
+def episodes(engine, base, prompt, worlds):
+    request = Request(prompt, 1, worlds=worlds)
+    engine.submit([request], Sampling(len(worlds), 400, stop_ids=base.stop_ids))
+    return request.replies
+
+
+def test_a_slow_world_holds_up_its_own_episode_and_the_drain(servers, llama, tmp_path):
+    with engine_on(servers, llama, tmp_path) as (engine, base, prompt):
+        slow, fast = Parrot(gate=Future()), Parrot()
+        replies = episodes(engine, base, prompt, [slow, fast])
+        drain = threading.Thread(target=engine.begin_update)
+        drain.start()
+        wait_for(lambda: len(fast.heard) == 3)
+        assert len(slow.heard) == 1 and drain.is_alive()
+        slow.gate.set_result([7])
+        drain.join()
+        assert len(slow.heard) == 3 and replies.done()
+
+        broken = Parrot(gate=Future())
+        broken.gate.set_exception(RunError("the world ended"))
+        with pytest.raises(RunError, match="the world ended"):
+            episodes(engine, base, prompt, [Parrot(gate=Future()), broken]).result()
+        engine.begin_update()  # the episode that still waits is given up
+
+
+def test_an_episode_outlives_its_server_and_no_world_is_asked_twice(servers, llama, tmp_path, monkeypatch):
+    ask, asked = Server.ask, []
+
+    async def first_is_lost_after_two_calls(server, path, *args, **kwargs):
+        asked.extend([server.url] if path == "/generate" else [])
+        if len(asked) > 2 and server.url == asked[0]:
+            raise server.failure("is gone")
+        return await ask(server, path, *args, **kwargs)
+
+    with engine_on(servers, llama, tmp_path) as (engine, base, prompt):
+        unbroken = episodes(engine, base, prompt, [Parrot() for _ in range(4)]).result()
+        monkeypatch.setattr(Server, "ask", first_is_lost_after_two_calls)
+        worlds = [Parrot() for _ in range(4)]
+        replies = episodes(engine, base, prompt, worlds).result()
+    assert asked[0] == asked[1] != asked[-1]
+    assert [reply.ids for reply in replies] == [reply.ids for reply in unbroken]
+    for reply, world in zip(replies, worlds, strict=True):
+        assert len(world.heard) == len(set(world.heard)) == 3 and reply.mask.count(0) == 6
+        plain = plain_logprobs(plain_model(llama), {"prompt_ids": list(prompt.ids), "response_ids": reply.ids})
+        torch.testing.assert_close(reply.written(reply.logprobs), reply.written(plain.tolist()), rtol=0, atol=1e-4)
+
+
+def test_a_turn_ends_with_the_token_that_completes_a_stop_text(servers, llama, tmp_path):
+    def sample(*stop_texts):
+        request = Request(prompt, 1)
+        engine.submit([request], Sampling(2, 150, stop_texts=stop_texts))
+        return request.replies.result()
+
+    with engine_on(servers, llama, tmp_path) as (engine, base, prompt):
+        decode, free = base.tokenizer.decode, sample()[0]
+        pieces = [decode(free.ids[start : start + 3]) for start in range(20, 140)]
+        text = next(piece for piece in pieces if piece.isascii())
+        stopped, other = sample("never said", text)
+    length = next(count for count in range(150) if text in decode(free.ids[:count]))
+    assert stopped.ids == free.ids[:length] and stopped.finished
+    assert len(other.ids) == 150 and not other.finished
 
 
 def test_a_killed_servers_work_is_redone_and_it_rejoins(servers, llama, tmp_path, monkeypatch):
@@ -150,11 +245,28 @@ def test_a_killed_servers_work_is_redone_and_it_rejoins(servers, llama, tmp_path
 
 
 def test_a_stall_with_no_server_left_stops_the_run(servers, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(_sglang_pool, "_QUIET_SECONDS", 1)
-    monkeypatch.setattr(_sglang_server, "_HEALTH_SECONDS", 2)
+    monkeypatch.setattr(pool, "_QUIET_SECONDS", 1)
+    monkeypatch.setattr(server_module, "_HEALTH_SECONDS", 2)
     after_steps(monkeypatch, {1: lambda: servers[0].send(signal.SIGSTOP)})
     with pytest.raises(RunError, match="no SGLang server is left.*has stalled"):
         run(llama, tmp_path, f"{remote(servers[:1])} --max_staleness 0 --sync_method adapter")
+
+
+def test_threads_and_sockets_stay_bounded_with_8192_replies(servers, llama, tmp_path):
+    def sockets():
+        port = int(servers[1].url.rpartition(":")[2])
+        return sum(1 for link in psutil.Process().net_connections() if link.raddr and link.raddr.port == port)
+
+    with engine_on(servers[1:], llama, tmp_path) as (engine, _, prompt):
+        threads = threading.active_count()
+        servers[1].send(signal.SIGSTOP)  # so that all of them are under way at once
+        requests = [Request(prompt, seed) for seed in range(4096)]
+        engine.submit(requests, Sampling(2, 1))
+        wait_for(lambda: sockets() >= pool.MOST_IN_FLIGHT)
+        time.sleep(1)
+        assert sockets() <= pool.MOST_IN_FLIGHT + 1  # and the health check's
+        assert threading.active_count() <= threads
+    assert all(request.replies.exception(0) for request in requests)  # closing leaves nobody waiting
 
 
 def test_a_failure_reported_with_status_200_is_a_failure():
@@ -170,46 +282,66 @@ def test_a_failure_reported_with_status_200_is_a_failure():
             Server(f"http://127.0.0.1:{stand_in.server_port}", "").call("/anything")
 
 
-def test_no_engine_outlives_its_trainer_and_a_dead_engine_ends_every_rank(llama, tmp_path):
-    """Four runs at once, each ended in another way."""
-    runs = {}
-    for end in ("SIGINT", "SIGTERM", "SIGKILL", "engine"):
-        more = f"--engine_type sglang --max_steps 9999 --rewards {REWARD.replace(':score', ':slow')}"
-        arguments = [ROOT / "train_colocate.py", *flags(llama, tmp_path / end, more)]
-        command = torchrun(2, *arguments, "--engine_tp_size", 2) if end == "engine" else [sys.executable, *arguments]
-        with (tmp_path / f"{end}.log").open("w") as log:
-            env = os.environ | {"OMP_NUM_THREADS": "1"}
-            runs[end] = psutil.Popen(
-                command,
-                stdout=log,
-                stderr=log,
-                env=env,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-            )
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("python: error while loading shared libraries: libcudart.so.13: cannot open shared object file", "libcudart"),
+        ("RuntimeError: Could not find nvcc and default cuda_home does not exist", "set CUDA_HOME"),
+        ("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", "raise --engine_mem_util"),
+        ("ModuleNotFoundError: No module named 'zmq'", "the package zmq is missing"),
+        ("KeyError: 'rope'\nRuntimeError: a child has died", "KeyError: 'rope'"),
+    ],
+)
+def test_a_failed_start_names_its_cause_above_the_log(said, cause, tmp_path):
+    log = tmp_path / "log"
+    log.write_text("CUDA out of memory, in an earlier launch\n")
+    harmless = "Ignore import error when loading grok: libfoo.so: cannot open shared object file"
+    own = process.OwnServer(["sh", "-c", 'echo "$0"; exit 1', f"{harmless}\n{said}"], os.environ, log)
+    with pytest.raises(ServerError) as raised:
+        own.wait_until_ready()
+    own.stop()
+    headline, _, tail = str(raised.value).partition("\n")
+    assert "did not start. Likely cause: " in headline and cause in headline and tail.endswith(said)
+
+
+FORKING_REWARD = """
+import multiprocessing, time, zlib
+pools = []
+def score(response, answer, row):
+    if not pools:
+        pools.append(multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,)))
+        pools[0].start()
+        open(__file__ + ".pid", "w").write(str(pools[0].pid))
+    return zlib.crc32(response.encode()) % 100 / 100
+"""
+
+
+def test_a_private_server_dies_with_its_trainer_even_if_a_reward_has_forked(llama, tmp_path):
+    reward, log, out = tmp_path / "forking.py", tmp_path / "log", tmp_path / "run"
+    reward.write_text(FORKING_REWARD)
+    more = f"--engine_type sglang --max_steps 9999 --rewards {reward}:score --reward_workers 1"
+    command = [sys.executable, ROOT / "train_colocate.py", *flags(llama, out, more)]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_PORT": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    with log.open("w") as file:
+        trainer = psutil.Popen(command, stdout=file, stderr=file, env=env)
+    family = [trainer]
     try:
-        ports = []
-        for end, trainer in runs.items():
-            wait_for(lambda: (tmp_path / end / "global_step1_lora").exists() or trainer.poll() is not None)  # noqa: B023
-            assert trainer.poll() is None, (tmp_path / f"{end}.log").read_text()
-            family = trainer.children(recursive=True)
-            server = next(child for child in alive(family) if "sglang.launch_server" in child.cmdline())
-            key, command = server.environ()["SGLANG_ADMIN_API_KEY"], server.cmdline()
-            ports.append(command[command.index("--port") + 1])
-            assert (
-                not {"RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"} & set(server.environ())
-                and key not in command
-            )
-            sockets = [
-                c for p in alive([server, *server.children(True)]) for c in p.net_connections() if c.status == "LISTEN"
-            ]
-            assert {listening.laddr.ip for listening in sockets} == {"127.0.0.1"}
-            server.kill() if end == "engine" else trainer.send_signal(getattr(signal, end))
-            assert trainer.wait(120) != 0
-            wait_for(lambda: not alive(family), 30)  # noqa: B023
-            files = [tmp_path / f"{end}.log", *(file for file in (tmp_path / end).rglob("*") if file.is_file())]
-            assert not any(key.encode() in file.read_bytes() for file in files)
-        assert len(set(ports)) == 4 and "sglang_rank0.log:\n" in (tmp_path / "engine.log").read_text()
+        wait_for(lambda: (out / "global_step1_lora").exists() or trainer.poll() is not None)
+        assert trainer.poll() is None, log.read_text()
+        family += trainer.children(recursive=True)
+        server = server_of(trainer)
+        servers_own = [server, *server.children(recursive=True)]
+        key = server.environ()["SGLANG_ADMIN_API_KEY"]
+        assert key not in server.cmdline()
+        assert not {"MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"} & set(server.environ())
+        links = [link for member in alive(servers_own) for link in member.net_connections()]
+        assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
+
+        trainer.kill()
+        wait_for(lambda: not alive(servers_own), 30)
+        assert alive([psutil.Process(int((tmp_path / "forking.py.pid").read_text()))])
+        files = [log, *(file for file in out.rglob("*") if file.is_file())]
+        assert not any(key.encode() in file.read_bytes() for file in files)
     finally:
-        for trainer in runs.values():
-            if trainer.poll() is None:
-                trainer.terminate()
+        for member in alive(family):
+            member.kill()

@@ -3,11 +3,11 @@
 import json
 import os
 import socket
-import subprocess
 
 import psutil
 import pytest
 import torch
+from processes import alive, server_of, wait_for
 from support import (
     ROOT,
     SMALL,
@@ -100,7 +100,7 @@ def assert_follows_with_images(model, out, pictures):
     for reply in replies(out, 3):
         found = plain_logprobs(policy, reply, pixels=pixels(reply))
         torch.testing.assert_close(torch.tensor(reply["logprobs"]), found.detach(), rtol=0, atol=1e-3)
-    assert all(row["sync/logprob_gap"] < 1e-3 < row["actor/grad_norm"] for row in metrics(out))
+    assert all(row["sync/logprob_gap"] < 1e-3 < row["actor/grad_norm"] for row in metrics(out) if row["step"])
 
 
 def test_a_vision_model_wakes_with_its_tower(model, tmp_path):
@@ -114,15 +114,29 @@ def test_a_vision_model_wakes_with_its_tower(model, tmp_path):
     assert "lost part of it in a sync" in seen(tmp_path / "no_tower")["error"]
 
 
-def test_the_7b_launcher_runs_a_tiny_model_on_two_ranks_with_one_server(model, tmp_path):
+def test_the_7b_launcher_trains_evaluates_and_ends_every_rank_when_its_server_dies(model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    env = {"MODEL": model("qwen2_5_vl"), "DATA": picture_task(tmp_path), "GPUS_PER_NODE": 2, "MASTER_PORT": port}
-    small = f"{SMALL} --engine_type sglang --train_batch_size 6 --save_path {tmp_path}/run".split()
-    command = [ROOT / "scripts/run_grpo_geo3k_lora_qwen2.5_vl_7b.sh", *small]
-    result = subprocess.run(
-        command, env=os.environ | {k: str(v) for k, v in env.items()}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-5000:]
-    assert_follows_with_images(model("qwen2_5_vl"), tmp_path / "run", tmp_path)
-    assert [file.name for file in tmp_path.glob("run/sglang*")] == ["sglang_rank0.log"]
+    data, out, log = picture_task(tmp_path), tmp_path / "run", tmp_path / "log"
+    settings = {"MODEL": model("qwen2_5_vl"), "DATA": data, "GPUS_PER_NODE": 2, "MASTER_PORT": port}
+    env = os.environ | {name: str(value) for name, value in settings.items()}
+    small = f"{SMALL} --engine_type sglang --train_batch_size 6 --save_path {out} --eval_data {data} --eval_steps 2"
+    endless = "--max_steps 9999 --num_episodes 9999 --lr_warmup_ratio 0"
+    command = [ROOT / "scripts/run_grpo_geo3k_lora_qwen2.5_vl_7b.sh", *small.split(), *endless.split()]
+    with log.open("w") as file:
+        launcher = psutil.Popen(command, env=env, stdout=file, stderr=file)
+    try:
+        wait_for(lambda: (out / "global_step3_lora").exists() or launcher.poll() is not None)
+        assert launcher.poll() is None, log.read_text()[-5000:]
+        family = launcher.children(recursive=True)
+        server_of(launcher).kill()
+        assert launcher.wait(120) != 0
+        wait_for(lambda: not alive(family), 30)
+    finally:
+        if launcher.poll() is None:
+            launcher.terminate()
+    assert_follows_with_images(model("qwen2_5_vl"), out, tmp_path)
+    assert [row["step"] for row in metrics(out) if any(tag.startswith("eval/") for tag in row)][:2] == [0, 2]
+    assert json.loads((out / "options.json").read_text())["sync_method"] == "adapter"
+    assert [file.name for file in out.glob("sglang*")] == ["sglang_rank0.log"]
+    assert "sglang_rank0.log:\n" in log.read_text()

@@ -35,7 +35,7 @@ def flags(base: Base, opts: Options) -> list[str]:
     words += ["--random-seed", str((opts.seed + ranks.rank()) % 2**32)]  # no two servers draw the same noise
     if opts.sync_method == "adapter":
         words += ["--enable-lora", "--max-lora-rank", str(opts.lora_rank), "--lora-target-modules", "all"]
-        words += ["--max-loras-per-batch", str(opts.max_staleness + 2)]
+        words += ["--max-device-loras", str(opts.max_staleness + 2)]
     if ranks.device().type == "cuda":
         words += _gpu_flags(opts)
     return words + shlex.split(os.environ.get("SGLANG_EXTRA_FLAGS", ""))

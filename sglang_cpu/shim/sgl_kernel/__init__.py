@@ -1,5 +1,6 @@
 """In place of SGLang's compiled kernels on a CPU: any name imports, and calling it is an error."""
 
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -41,3 +42,7 @@ for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "
 
 # A CUDA build of torch answers "cuda" here even without a GPU, and going to sleep would then crash.
 torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
+
+# SGLang spawns its processes, as CUDA demands, and each imports everything again. Forking halves the start.
+multiprocessing.set_start_method("fork", force=True)
+multiprocessing.set_start_method = lambda method, force=False: None

@@ -1,0 +1,207 @@
+"""The CUDA branches of start-up, with torch made to answer as it would on a GPU."""
+
+import ctypes.util
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ROOT, flags
+
+import cli
+import lora
+import models
+import ranks
+import sglang_engine
+from _lora_grpo.run import hardware
+from _lora_grpo.sglang import client, handles, install, launch
+from _lora_grpo.sglang.pool import Host, Job, Pool
+from engine import Request
+from errors import RunError
+
+T4, A100, H100 = (7, 5), (8, 0), (9, 0)
+
+
+@pytest.fixture
+def gpu(monkeypatch, llama, tmp_path):
+    """gpu(A100, "--flag") gives the options and the base of the third of four ranks."""
+
+    def pretend(capability, more="", nvcc=True):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= A100)
+        monkeypatch.setattr(ranks, "rank", lambda: 2)
+        monkeypatch.setattr(ranks, "size", lambda: 4)
+        monkeypatch.setenv("LOCAL_RANK", "2")
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+        (tmp_path / "cuda/bin").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "cuda/bin/nvcc").touch()
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / ("cuda" if nvcc else "nothing")))
+        opts = cli.parse(flags(llama, tmp_path, f"--dtype auto --engine_type auto {more}"))
+        return opts, models.describe(opts)
+
+    return pretend
+
+
+def uses_sglang(opts, base):
+    settings = lora.Settings(4, 8, 0.0, ("all-linear",), "true")
+    return hardware.uses_sglang(opts, base, settings, lora.targets(base.skeleton(), settings))
+
+
+RESOLVE = """
+import json, sys
+from sglang.srt.runtime_context import override_platform
+from sglang.srt.server_args import prepare_server_args
+resolved = []
+for (major, minor), flags in json.loads(sys.argv[1]):
+    facts = {"device_sm": 10 * major + minor, "device_capability": (major, minor)}
+    with override_platform(is_cuda=True, has_flashinfer=True, is_hopper_with_cuda_12_3=major == 9, **facts):
+        args = prepare_server_args([*flags, "--device", "cuda"])
+        args.resolve_once()
+        args.check_server_args()
+        resolved.append(args.resolved_dict())
+print(json.dumps(resolved, default=str))
+"""
+
+
+def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, capsys, monkeypatch):
+    def flags_for(capability, more, nvcc):
+        opts, base = gpu(capability, more, nvcc)
+        assert launch.command(base, opts)[1:3] == ["-m", "sglang.launch_server"]
+        return capability, launch.flags(base, opts)
+
+    big = "--sync_method adapter --enable_engine_sleep --engine_tp_size 2 --engine_mem_util 0.6"
+    cases = [flags_for(H100, f"{big} --rollout_batch_size 48 --n_samples_per_prompt 8", nvcc=True)]
+    assert "nvcc" not in capsys.readouterr().out
+    cases.append(flags_for(A100, "--max_staleness 1 --rollout_batch_size 4096", nvcc=False))
+    assert "No nvcc was found" in capsys.readouterr().out
+    monkeypatch.setenv("SGLANG_EXTRA_FLAGS", "--enable-deterministic-inference")
+    cases.append(flags_for(H100, "", nvcc=False))
+    env = os.environ | {"PYTHONPATH": str(ROOT / "sglang_cpu/shim")}
+    result = subprocess.run([sys.executable, "-c", RESOLVE, json.dumps(cases)], env=env, capture_output=True, text=True)
+    assert result.returncode == 0 and "deprecated" not in result.stderr, result.stderr[-3000:]
+
+    sleeper, bare, exact = json.loads(result.stdout.splitlines()[-1])
+    wanted = {"dtype": "bfloat16", "tp_size": 2, "base_gpu_id": 2, "mem_fraction_static": 0.6, "max_lora_rank": 4}
+    wanted |= {"enable_memory_saver": True, "sampling_backend": "flashinfer", "max_running_requests": 24 * 8}
+    assert {name: sleeper[name] for name in wanted} == wanted
+    assert sleeper["cuda_graph_config"]["decode"]["max_bs"] == 24 * 8
+    assert (bare["attention_backend"], bare["sampling_backend"]) == ("triton", "pytorch")
+    assert (bare["max_running_requests"], bare["max_device_loras"], bare["enable_memory_saver"]) == (512, 3, False)
+    assert exact["attention_backend"] == "fa3"
+    assert [sglang_engine._repeats(info) for info in (sleeper, bare, exact)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("repeatable", "seed"), [(True, 5), (False, None)])
+def test_a_seed_goes_only_to_a_server_that_would_repeat_itself(repeatable, seed):
+    sent = []
+
+    async def ask(path, body, timeout):
+        sent.append(body["sampling_params"]["sampling_seed"])
+        return []
+
+    pool = Pool()
+    pool.hosts.append(Host(SimpleNamespace(ask=ask), repeatable=repeatable))
+    client.run(pool.generate(Job(Request(None, 5), None), {"sampling_params": {"sampling_seed": 5}}))
+    assert sent == [seed]
+
+
+def test_the_server_can_preload_libcudart_and_has_no_expandable_segments(gpu, monkeypatch):
+    gpu(A100)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
+    env = launch.environment()
+    assert not {"PYTORCH_CUDA_ALLOC_CONF", "LOCAL_RANK"} & set(env) and env["LD_LIBRARY_PATH"].startswith("/mine")
+    assert str(Path(sys.executable).parent) in env["PATH"].split(os.pathsep)
+    if not torch.version.cuda or ctypes.util.find_library("cudart"):
+        pytest.skip("needs pip's CUDA, and no other")
+
+    def preloads(env):
+        env = env | {"LD_PRELOAD": f"libcudart.so.{torch.version.cuda.split('.')[0]}"}
+        return not subprocess.run(["true"], env=env, capture_output=True).stderr
+
+    assert preloads(env) and not preloads(dict(os.environ))
+
+
+def test_what_is_shared_is_allocated_outside_expandable_segments():
+    read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
+    before = read()
+    try:
+        write("max_split_size_mb:64,expandable_segments:True")
+        with handles.shareable_memory():
+            assert read() == "max_split_size_mb:64,expandable_segments:False"
+        assert read() == "max_split_size_mb:64,expandable_segments:True"
+    finally:
+        write("expandable_segments:False")
+        write(before)
+
+
+@pytest.mark.parametrize(
+    ("capability", "more", "reason"),
+    [(T4, "", "a GPU this old"), (A100, "--dtype fp32", "--dtype fp32"), (A100, "", "installed without flashinfer")],
+)
+def test_auto_passes_over_an_sglang_that_would_crash(gpu, capsys, monkeypatch, capability, more, reason):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(install, "_NEEDED_ON_GPU", ("flashinfer",))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "flashinfer" else find(name))
+    opts, base = gpu(capability, more)
+    assert base.dtype == (torch.float32 if capability == T4 or more else torch.bfloat16)
+    assert not uses_sglang(opts, base) and reason in capsys.readouterr().out
+    with pytest.raises(RunError, match=f"{reason}.*use --engine_type builtin"):
+        uses_sglang(*gpu(capability, f"{more} --engine_type sglang"))
+
+
+def test_auto_takes_a_whole_sglang_on_a_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(install, "_NEEDED_ON_GPU", ())
+    assert uses_sglang(*gpu(A100))
+    with pytest.raises(RunError, match="must divide this machine's 4 ranks"):
+        uses_sglang(*gpu(A100, "--engine_tp_size 3"))
+
+
+@pytest.mark.parametrize(("capability", "idle"), [(A100, False), (T4, True)])
+def test_cudnn_attention_is_kept_out(gpu, capsys, capability, idle):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    opts, _ = gpu(capability, "--bf16 --adam_offload" + (" --flash_attn" if idle else ""))
+    hardware.tune_for_device(opts)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert ("No gain from --flash_attn with" in capsys.readouterr().out) == idle
+
+
+def test_a_gpu_that_torch_cannot_use_stops_the_run(monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10, 535.54'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    hardware.check_gpu_is_usable()  # the suite hides GPUs on purpose
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+    def old_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    for version, cause in [("13.0", "CUDA 13.0, and says: The NVIDIA driver"), (None, "built without CUDA")]:
+        monkeypatch.setattr(torch.version, "cuda", version)
+        with pytest.raises(RunError, match=f"NVIDIA A10, driver 535.54.*{cause}.*CUDA_VISIBLE_DEVICES="):
+            hardware.check_gpu_is_usable()
+
+
+def test_a_rank_takes_its_gpu_before_nccl_and_frees_it_before_the_barrier(gpu, monkeypatch):
+    gpu(A100)
+    calls = []
+    for name in ("set_device", "synchronize", "ipc_collect", "empty_cache"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append((name, *args)))
+    monkeypatch.setattr(ranks, "_gloo", None)
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: calls.append(("join", backend)))
+    monkeypatch.setattr(dist, "new_group", lambda backend, **_: backend)
+    monkeypatch.setattr(dist, "barrier", lambda group: calls.append(("barrier", group)))
+    ranks.start()
+    ranks.free_gpu_cache()
+    assert calls[:2] == [("set_device", torch.device("cuda", 2)), ("join", "nccl")]
+    assert calls[2:] == [("synchronize",), ("ipc_collect",), ("empty_cache",), ("barrier", "gloo")]
