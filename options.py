@@ -86,7 +86,7 @@ class Options:
     max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
     rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
-    n_samples_per_prompt: int = _sampling(8, "replies a prompt: the group that GRPO compares", at_least=2)
+    n_samples_per_prompt: int = _sampling(8, "replies a prompt: the group that GRPO compares", at_least=1)
     generate_max_len: int = _sampling(512, "most tokens a reply; 20 for the built-in task", at_least=1)
     temperature: float = _sampling(1.0, "sampling temperature; log-probs use it too", above=0)
     top_p: float = _sampling(1.0, "nucleus sampling; the bias below 1 is not corrected", above=0, at_most=1)
@@ -180,7 +180,10 @@ class Options:
 
     def _check_combinations(self) -> None:
         replies, remote = self.rollout_batch_size * self.n_samples_per_prompt, bool(self.engine_url)
+        teacher_alone = self.teacher and not (self.rewards or self.environment or self.overlong_buffer)
         refusals = {
+            "--n_samples_per_prompt is 1, but must be at least 2, since rewards are compared within a group "
+            "(1 is for a --teacher without rewards)": self.n_samples_per_prompt == 1 and not teacher_alone,
             f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
             "(--rollout_batch_size x --n_samples_per_prompt)": replies % (self.train_batch_size or replies),
             "--overlong_buffer_len is more than --generate_max_len": (

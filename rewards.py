@@ -1,19 +1,30 @@
-"""Reply text to numbers. A reward is `score(response, answer, row) -> float`; this needs no torch."""
+"""Replies to numbers: the built-in rewards, and the set of rewards that `--rewards` names. This needs no torch.
 
-import importlib.util
-import math
+A reward is `score(response, answer, row)`. One that was written for TRL or verl is called as it would be there.
+"""
+
 import re
-import sys
-from collections.abc import Callable, Sequence
+import statistics
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import answers
+from _lora_grpo.scoring import conventions, usercode
+from _lora_grpo.scoring.conventions import Call, Progress, Scorer
+from engine import Reply
 from errors import RunError
+
+if TYPE_CHECKING:
+    from prompts import Prompt
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
+
+_BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 
 
 def accuracy(response: str, answer: str, row: Row) -> float:
@@ -24,18 +35,20 @@ def accuracy(response: str, answer: str, row: Row) -> float:
 
 def format(response: str, answer: str, row: Row) -> float:
     r"""1 for one `<think>...</think>` followed by a `\boxed{}`."""
-    one_thought = (
-        response.lstrip().startswith("<think>") and response.count("<think>") == response.count("</think>") == 1
-    )
-    return float(one_thought and bool(answers.last_box(response.partition("</think>")[2])))
+    opens_with_thought = response.lstrip().startswith("<think>")
+    thinks_once = response.count("<think>") == response.count("</think>") == 1
+    conclusion = response.partition("</think>")[2]
+    return float(opens_with_thought and thinks_once and bool(answers.last_box(conclusion)))
 
 
 def brevity(response: str, answer: str, row: Row, chars: int = 200) -> float:
     """1 up to `chars` characters, falling to 0 over the next 3,000; 0 for a reply with no answer."""
     given = answers.extract(response)
-    if given is None or (re.search(r"\d", answer) and not re.search(r"[\d\\]", given)):  # a word, for a number
+    if given is None:
         return 0.0
-    return min(1.0, max(0.0, 1 - (len(response) - chars) / 3000))
+    if re.search(r"\d", answer) and not re.search(r"[\d\\]", given):  # a word, where a number is asked for
+        return 0.0
+    return min(1.0, max(0.0, 1 - (len(response) - chars) / _BREVITY_SLOPE))
 
 
 def overlong(tokens: int, max_tokens: int, buffer: int) -> float:
@@ -43,44 +56,103 @@ def overlong(tokens: int, max_tokens: int, buffer: int) -> float:
     return min(0.0, (max_tokens - buffer - tokens) / buffer)
 
 
-class Rewards:
-    """The parts that `NAME[=WEIGHT]` specs name, loaded once."""
+def weigh(replies: Sequence[Reply], weights: Mapping[str, float]) -> None:
+    """Set each `reward` of a group to the weighted sum of the rewards that apply to it.
 
-    def __init__(self, specs: Sequence[str], brevity_chars: int = 200) -> None:
-        known: dict[str, Reward] = {
+    A reply to which none applies takes the mean of the others, so that it is neither favoured nor blamed.
+    """
+    scored, unscored = [], []
+    for reply in replies:
+        applying = [name for name in weights if name in reply.rewards]
+        reply.reward = float(sum(weights[name] * reply.rewards[name] for name in applying))
+        if any(weights[name] for name in applying):
+            scored.append(reply.reward)
+        else:
+            unscored.append(reply)
+    for reply in unscored:
+        reply.reward = statistics.mean(scored) if scored else 0.0  # exact, so that a tied group stays tied
+
+
+class Rewards:
+    """The rewards that `NAME[=WEIGHT]` specs name, loaded once, and the threads that call them."""
+
+    def __init__(
+        self, specs: Sequence[str], brevity_chars: int = 200, workers: int = 32, timeout: float = 600.0
+    ) -> None:
+        self.weights: dict[str, float] = {}
+        self.progress = Progress()  # TRL's rewards may read it
+        self._built_in: dict[str, Reward] = {
             "accuracy": accuracy,
             "format": format,
             "brevity": partial(brevity, chars=brevity_chars),
         }
-        self.weights: dict[str, float] = {}
-        self._functions = dict(known)
+        self._own: dict[str, Scorer] = {}
+        self._workers = usercode.Workers(workers, timeout)
         for spec in specs:
             name, weight = _split_weight(spec)
-            if name not in known:
-                file, _, function = name.rpartition(":")
-                if not file.endswith(".py"):
-                    raise RunError(f"--rewards {spec}: choose from {', '.join(known)} or FILE.py:FUNCTION")
-                name = f"{Path(file).stem}_{function}" if function in self._functions else function
-                self._functions[name] = _load(Path(file), function)
+            if name not in (*self._built_in, "environment"):
+                name = self._load(name)
             if name in self.weights:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
 
+    def _load(self, spec: str) -> str:
+        """Load a user's function, and return the name that it is logged under."""
+        file, _, name = spec.rpartition(":")
+        if not file.endswith(".py"):
+            raise RunError(f"--rewards {spec}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
+        function = usercode.load(spec, "--rewards")
+        if name in (*self._built_in, *self._own, "environment", "overlong", "reward", "std"):  # their tags are taken
+            name = f"{Path(file).stem}_{name}"
+        self._own[name] = conventions.scorer(name, function)
+        return name
+
+    def score_group(
+        self, prompt: "Prompt", replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Any] = ()
+    ) -> Future[None]:
+        """Start to fill in the `rewards` of replies that have their `text`. It does not block.
+
+        A reward that does not apply to a reply is left out of them, and a part of a dict is `<name>/<part>`.
+        """
+        calls: list[Call] = []
+        for name in names:
+            if name in self._own:
+                calls += self._own[name].calls(prompt, replies, self.progress, environments)
+            elif name != "environment":  # the episode has filled that one in
+                calls += [self._built_in_call(name, prompt, reply) for reply in replies]
+        futures = [
+            self._workers.submit(f"reward {call.name}", prompt.where, call.function, *call.args, **call.kwargs)
+            for call in calls
+        ]
+
+        def record() -> None:
+            for call, future in zip(calls, futures, strict=True):
+                call.record(future.result(), prompt.where)
+
+        return _after(futures, record)
+
+    def _built_in_call(self, name: str, prompt: "Prompt", reply: Reply) -> Call:
+        golds = prompt.alternatives or (prompt.answer,)
+        return Call(name, [reply], self._best, (name, reply.text, golds, prompt.row, prompt.text, reply.finished))
+
+    def _best(self, name: str, response: str, golds: Sequence[str], row: Row, prompt: str, finished: bool) -> float:
+        """A built-in reward, against the right answer that suits the reply best."""
+        if name in ("accuracy", "brevity") and not finished and answers.marked(response) is None:
+            return 0.0  # the last number of a reply that was cut off is not its answer
+        if name == "format" and prompt.rstrip().endswith("<think>") and not response.lstrip().startswith("<think>"):
+            response = "<think>" + response  # the chat template opened the thought
+        return max(self._built_in[name](response, gold, row) for gold in golds)
+
+    def close(self) -> None:
+        self._workers.close()
+
     def score(
         self, name: str, response: str, answer: str, row: Row, *, where: str, prompt: str = "", finished: bool = True
     ) -> float:
-        """One part's value for one reply. `where` names the row in an error."""
-        if name in ("accuracy", "brevity") and not finished and answers.marked(response) is None:
-            return 0.0  # the last number of a reply that was cut off is not its answer
-        if name == "format" and prompt.rstrip().endswith("<think>"):
-            response = "<think>" + response  # the chat template opened the thought
-        try:
-            value = self._functions[name](response, answer, row)
-        except Exception as error:
-            raise RunError(f"reward {name} raised {error!r} on {where}{_user_line(error)}") from error
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise RunError(f"reward {name} returned {value!r} on {where}; it must return a finite number")
-        return float(value)
+        """One reward of one reply, waited for; 0 where it does not apply."""
+        reply = Reply([], [], finished, response)
+        self.score_group(conventions.bare_prompt(where, prompt, answer, row), [reply], [name]).result()
+        return reply.rewards.get(name, 0.0)
 
 
 def _split_weight(spec: str) -> tuple[str, float]:
@@ -92,26 +164,26 @@ def _split_weight(spec: str) -> tuple[str, float]:
     return name, float(weight)
 
 
-def _load(file: Path, function: str) -> Reward:
-    spec = importlib.util.spec_from_file_location(f"_reward_{file.stem}", file)
-    if not (file.is_file() and spec and spec.loader):
-        raise RunError(f"--rewards: there is no file {file}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(file.resolve().parent))  # it may import the files beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise RunError(f"--rewards: importing {file} raised {error!r}{_user_line(error)}") from error
-    if not callable(found := getattr(module, function, None)):
-        raise RunError(f"--rewards: {file} has no function {function}(response, answer, row)")
-    return found
+def _after(futures: Collection[Future[Any]], then: Callable[[], None]) -> Future[None]:
+    """Call `then` when all futures are done. The first of them to fail fails the result at once."""
+    done: Future[None] = Future()
+    left, lock = set(futures), threading.RLock()
 
+    def one_ended(future: Future[Any]) -> None:
+        with lock:
+            left.discard(future)
+            if done.done():
+                return
+            try:
+                future.result()
+                if not left:
+                    then()
+                    done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
 
-def _user_line(error: Exception) -> str:
-    """The line of the user's file that the error came through."""
-    trace, line = error.__traceback__, ""
-    while trace:
-        if trace.tb_frame.f_globals.get("__name__", "").startswith("_reward_"):
-            line = f" ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})"
-        trace = trace.tb_next
-    return line
+    for future in futures:
+        future.add_done_callback(one_ended)
+    if not futures:
+        done.set_result(None)
+    return done

@@ -164,7 +164,7 @@ def test_own_rewards_load_once_see_the_row_and_run_concurrently(llama, tmp_path)
     assert metrics(out)[0]["rollout/reward_judge"] == 4 and metrics(out)[0]["rollout/reward"] == pytest.approx(0.4)
 
 
-@pytest.mark.parametrize("body", ["return None", "return float('nan')", "return '1'", "return row['missing']"])
+@pytest.mark.parametrize("body", ["raise SystemExit", "return float('nan')", "return '1'", "return row['missing']"])
 def test_a_failing_reward_is_named_with_its_row(llama, tmp_path, body):
     (tmp_path / "mine.py").write_text(f"def judge(response, answer, row):\n    {body}\n")
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q"}])
