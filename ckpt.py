@@ -1,40 +1,46 @@
 """Checkpoints: a plain PEFT adapter, and beside it what resuming needs.
 
+Saving has two halves. All ranks take a `snapshot` together, and rank 0 can `write` it later, alone.
 A folder is written under a hidden name and renamed when it is whole; only then are older ones
 removed. Tensors are stored whole, so any rank count can resume. docs/checkpoints.md has the format.
 """
 
+from __future__ import annotations
+
 import json
-import os
 import re
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import peft
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-import fsdp
 import lora
 import ranks
+from _lora_grpo.run import files
 from errors import RunError, notice
-from fsdp import Policy
-from lora import PEFT_PREFIX, Adapter
-from models import Base
-from options import Options
-from sync import Sync
-from trainer import Trainer
+from lora import Adapter
+
+if TYPE_CHECKING:
+    from models import Base
+    from options import Options
+    from policy_model import Policy
+    from sync import Sync
+    from trainer import Trainer
 
 FORMAT_VERSION = 1
+FINAL, BEST = "final_ckpt", "best_ckpt"
 _WEIGHTS, _STATE, _TENSORS = "adapter_model.safetensors", "resume.json", "resume.safetensors"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_PARTIAL = ".partial_ckpt"
 
 
 @dataclass
 class Checkpoint:
+    """A checkpoint on disk."""
+
     path: Path
     state: dict[str, Any]
 
@@ -44,8 +50,14 @@ class Checkpoint:
 
     def adapter(self) -> Adapter:
         """The trained adapter, without the half that undoes a carved base."""
-        rank, tensors = self.state["shape"]["--lora_rank"], load_file(self.path / _WEIGHTS)
-        return {k.removeprefix(PEFT_PREFIX): t[:rank] if ".lora_A." in k else t[:, :rank] for k, t in tensors.items()}
+        tensors = lora.from_peft(load_file(self.path / _WEIGHTS))
+        if lora.Settings(init=self.state["shape"]["--init_lora_weights"]).carves_base:
+            return {name: tensor.chunk(2, _rank_axis(name))[0] for name, tensor in tensors.items()}
+        return tensors
+
+    def layers(self) -> list[str]:
+        with safe_open(self.path / _WEIGHTS, "pt") as file:
+            return lora.adapted(lora.from_peft(dict.fromkeys(file.keys(), torch.empty(0))))
 
     def tensors(self, kind: str) -> Adapter:
         """`start`, `engine` or one of Adam's moments; empty if the run had none."""
@@ -54,13 +66,122 @@ class Checkpoint:
             return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
 
     def check_fits(self, base: Base, settings: lora.Settings, layers: list[str], ordering: dict[str, Any]) -> None:
-        saved, now = self.state["shape"] | self.state["data"]["ordering"], _shape(base, settings, layers) | ordering
+        saved = self.state["shape"] | self.state["data"]["ordering"]
+        now = _shape(base, settings, layers) | ordering
         changed = [key for key in now if key in saved and saved[key] != now[key]]  # an older release saved fewer
-        if differences := [f"{key} was {saved[key]} and is now {now[key]}" for key in changed]:
+        if changed:
+            differences = "; ".join(f"{key} was {saved[key]} and is now {now[key]}" for key in changed)
             raise RunError(
-                f"{self.path} belongs to another set-up: {'; '.join(differences)}. "
+                f"{self.path} belongs to another set-up: {differences}. "
                 "To begin a new run from its adapter, use --pretrained_lora_path."
             )
+
+    def check_base(self, name: str, fingerprint: str) -> None:
+        saved = self.state["base"]
+        if saved["fingerprint"] != fingerprint:
+            raise RunError(f"{self.path} was trained on {saved['name']}; --pretrain {name} has other weights")
+
+
+@dataclass
+class Snapshot:
+    """A checkpoint in rank 0's memory. It shares nothing with the trainer, which may go on meanwhile."""
+
+    state: dict[str, Any]
+    config: Any  # PEFT's
+    adapter: Adapter  # as it fits the original base
+    tensors: Adapter  # under `<kind>/<name>`
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+
+# Saving
+
+
+def save(trainer: Trainer, sync: Sync, position: Any, step: int, opts: Options, final: bool = False) -> Path:
+    """Both halves at once. Every rank must call this together."""
+    path = Path(opts.save_path) / FINAL if final else periodic_path(opts, step)
+    if taken := snapshot(trainer, sync, position, step):
+        write(taken, path, keep=None if final else opts.max_ckpt_num)
+    ranks.barrier()
+    return path
+
+
+def periodic_path(opts: Options, step: int) -> Path:
+    return Path(opts.ckpt_path) / f"global_step{step}_lora"
+
+
+def snapshot(trainer: Trainer, sync: Sync, position: Any, step: int) -> Snapshot | None:
+    """Every rank must call this together, between two steps. Rank 0 alone gets the result."""
+    policy, moments = trainer.policy, trainer.optimizer.state
+    shards = {"start": policy.start or {}, "engine": sync.adapters[sync.version] if sync.version != step else {}}
+    for kind in _MOMENTS:
+        shards[kind] = {name: moments[weight][kind] for name, weight in policy.adapter.items() if weight in moments}
+    adapter = _on_first_rank(policy.adapter)
+    parts = {kind: _on_first_rank(part) for kind, part in shards.items()}
+    tensors = {f"{kind}/{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
+    _require_finite(adapter | tensors, step)
+    if ranks.rank() > 0:
+        return None
+    state = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "updates": max((int(state["step"]) for state in moments.values()), default=0),
+        "engine_version": sync.version,
+        "data": position,
+        "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
+        "shape": _shape(policy.base, policy.settings, policy.layers),
+    }
+    config, adapter = _for_original_base(policy, adapter, parts["start"])
+    return Snapshot(state, config, adapter, tensors)
+
+
+def write(taken: Snapshot, path: Path, keep: int | None = None) -> None:
+    """Write a checkpoint's folder, and then leave only the newest `keep` periodic ones beside it."""
+    with files.whole_folder(path, _PARTIAL) as partial:
+        taken.config.save_pretrained(partial)
+        weights = {name: tensor.contiguous() for name, tensor in lora.to_peft(taken.adapter).items()}
+        save_file(weights, partial / _WEIGHTS, {"format": "pt"})
+        save_file(taken.tensors, partial / _TENSORS)
+        (partial / _STATE).write_text(json.dumps(taken.state, indent=1))
+    if keep:
+        _rotate(path, taken.step, keep)
+
+
+def _on_first_rank(sharded: dict[str, Any]) -> Adapter:
+    with torch.no_grad():
+        by_rank = ranks.copy_to_first([tensor.to_local().detach() for tensor in sharded.values()])
+    whole = {}
+    for (name, tensor), pieces in zip(sharded.items(), zip(*by_rank, strict=True), strict=False):  # none, off rank 0
+        whole[name] = torch.cat(pieces, tensor.placements[0].dim) if len(pieces) > 1 else pieces[0]
+    return whole
+
+
+def _require_finite(tensors: Adapter, step: int) -> None:
+    broken = next((name for name, tensor in tensors.items() if not tensor.sum().isfinite()), "")
+    if broken := ranks.gather(broken)[0]:
+        raise RunError(
+            f"step {step} left NaN or infinity in {broken}, so it is not saved: "
+            "lower --actor_learning_rate, or try --dtype fp32"
+        )
+
+
+def _rank_axis(name: str) -> int:
+    return 0 if ".lora_A." in name else 1
+
+
+def _for_original_base(policy: Policy, adapter: Adapter, start: Adapter) -> tuple[Any, Adapter]:
+    """PEFT's config and tensors, such that loading them on the base as it was published gives the policy."""
+    settings = policy.settings
+    if settings.carves_base:
+        # The policy is W + scale * (B A - B0 A0): an adapter of twice the rank on the original base.
+        undo = {name: tensor if ".lora_A." in name else -tensor for name, tensor in start.items()}
+        adapter = {name: torch.cat([tensor, undo[name]], _rank_axis(name)) for name, tensor in adapter.items()}
+        settings = replace(settings, rank=2 * settings.rank, alpha=2 * settings.rank * settings.scale)
+    config = lora.saved_config(policy.model, settings, policy.layers)
+    config.base_model_name_or_path = policy.base.name
+    return config, adapter
 
 
 def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, Any]:
@@ -76,16 +197,47 @@ def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, 
     }
 
 
-def _folders(opts: Options) -> list[Path]:
-    # A `.replaced` folder is whole too: it is what a crash leaves in the middle of a replacement.
-    periodic = [
-        p
-        for p in Path(opts.ckpt_path).glob("global_step*")
-        if re.fullmatch(r"global_step\d+_lora(\.replaced)?", p.name)
-    ]
-    return periodic + [
-        p for name in ("final_ckpt.replaced", "final_ckpt") if (p := Path(opts.save_path) / name).exists()
-    ]
+def _rotate(newest: Path, step: int, keep: int) -> None:
+    ours = {}
+    for path in newest.parent.iterdir():
+        name = re.fullmatch(r"global_step(\d+)_lora", path.name)
+        if name and int(name[1]) <= step and (path / _STATE).exists():
+            ours[int(name[1])] = path
+    for old in sorted(ours)[:-keep]:
+        files.remove_folder(ours[old], _PARTIAL)
+
+
+# Loading
+
+
+def read(path: Path) -> Checkpoint | None:
+    """The checkpoint in a folder; None, with a warning, unless it is whole."""
+    try:
+        state = json.loads((path / _STATE).read_text())
+        if state["format_version"] > FORMAT_VERSION:
+            raise RunError(
+                f"{path} has checkpoint format version {state['format_version']}, and this release reads up to "
+                f"version {FORMAT_VERSION}: update lora-grpo"
+            )
+        for name in (_WEIGHTS, _TENSORS):
+            with safe_open(path / name, "pt"):  # checks the file's length against its header
+                pass
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        notice(f"Warning: {path} is not a whole checkpoint, and is ignored ({error}).")
+        return None
+    return Checkpoint(path, state)
+
+
+def find(opts: Options) -> list[Checkpoint]:
+    """The run's whole checkpoints, one for each step, oldest first. The best one is not among them."""
+    found = {checkpoint.step: checkpoint for checkpoint in map(read, _folders(opts)) if checkpoint}
+    return [found[step] for step in sorted(found)]
+
+
+def best(opts: Options) -> Checkpoint | None:
+    """What --save_best has kept."""
+    folders = files.versions_of(Path(opts.save_path) / BEST)
+    return read(folders[-1]) if folders else None
 
 
 def occupied(opts: Options) -> Path | None:
@@ -93,123 +245,16 @@ def occupied(opts: Options) -> Path | None:
     return next(iter(_folders(opts)), None)
 
 
-def find(opts: Options) -> list[Checkpoint]:
-    """The run's whole checkpoints, one for each step, oldest first."""
-    found = {}
-    for path in _folders(opts):
-        try:
-            state = json.loads((path / _STATE).read_text())
-            if state["format_version"] > FORMAT_VERSION:
-                raise RunError(
-                    f"{path} has checkpoint format version {state['format_version']}, and this release reads up to "
-                    f"version {FORMAT_VERSION}: update lora-grpo"
-                )
-            for name in (_WEIGHTS, _TENSORS):
-                with safe_open(path / name, "pt"):  # checks the file's length against its header
-                    pass
-            found[state["step"]] = Checkpoint(path, state)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            notice(f"Warning: {path} is not a whole checkpoint, and is ignored ({error}).")
-    return [found[step] for step in sorted(found)]
-
-
-def save(trainer: Trainer, sync: Sync, position: Any, step: int, opts: Options, final: bool = False) -> Path:
-    policy, moments = trainer.policy, trainer.optimizer.state
-    path = Path(opts.save_path) / "final_ckpt" if final else Path(opts.ckpt_path) / f"global_step{step}_lora"
-    parts = {"start": policy.start or {}, "engine": sync.adapters[sync.version] if sync.version != step else {}}
-    parts |= {kind: {name: moments[w][kind] for name, w in policy.adapter.items() if w in moments} for kind in _MOMENTS}
-    adapter, parts = _on_first_rank(policy.adapter), {kind: _on_first_rank(part) for kind, part in parts.items()}
-    if ranks.rank() == 0:
-        state = {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            "updates": max((int(state["step"]) for state in moments.values()), default=0),
-            "engine_version": sync.version,
-            "data": position,
-            "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
-            "shape": _shape(policy.base, policy.settings, policy.layers),
-        }
-        partial = _fresh_partial(path)
-        try:
-            _write_adapter(policy, adapter, parts["start"], partial)
-            save_file({f"{kind}/{n}": t for kind, part in parts.items() for n, t in part.items()}, partial / _TENSORS)
-            (partial / _STATE).write_text(json.dumps(state, indent=1))
-            _put_in_place(partial, path)
-        except (OSError, SafetensorError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise RunError(f"cannot write {path}: {error}. The earlier checkpoints are whole.") from error
-        if not final:
-            _rotate(path, step, opts.max_ckpt_num)
-    ranks.barrier()
-    return path
-
-
-def _on_first_rank(adapter: Adapter) -> Adapter:
-    gathered = ((name, fsdp.whole(shard.to(ranks.device()))) for name, shard in adapter.items())
-    return {name: tensor.cpu() for name, tensor in gathered if ranks.rank() == 0}
-
-
-def _write_adapter(policy: Policy, adapter: Adapter, start: Adapter, folder: Path) -> None:
-    settings = policy.settings
-    if settings.carves_base:
-        # The policy is W + scale * (B A - B0 A0): an adapter of twice the rank on the original base.
-        halves = {n: ([t, start[n]], 0) if ".lora_A." in n else ([t, -start[n]], 1) for n, t in adapter.items()}
-        adapter = {name: torch.cat(tensors, dim) for name, (tensors, dim) in halves.items()}
-        settings = replace(settings, rank=2 * settings.rank, alpha=2 * settings.rank * settings.scale)
-    # PEFT initialises again as it loads. LoftQ relies on that to quantise the base; the others must not.
-    config = lora.peft_config(settings if settings.init == "loftq" else replace(settings, init="true"), policy.layers)
-    kinds = {layer.rpartition(".")[2] for layer in policy.layers}
-    if {name for name, _ in policy.model.named_modules() if name.rpartition(".")[2] in kinds} == set(policy.layers):
-        config.target_modules = kinds  # servers understand short names best
-    config.base_model_name_or_path, config.inference_mode = policy.base.name, True
-    config.save_pretrained(folder)
-    save_file({PEFT_PREFIX + n: t.contiguous() for n, t in adapter.items()}, folder / _WEIGHTS, {"format": "pt"})
-
-
-def _fresh_partial(path: Path) -> Path:
-    partial = path.with_name(".partial_merged" if path.name == "merged" else ".partial_ckpt")  # both may be at work
-    shutil.rmtree(partial, ignore_errors=True)
-    return partial
-
-
-def _put_in_place(partial: Path, path: Path) -> None:
-    for file in partial.glob("*.safetensors"):
-        file.chmod(partial.stat().st_mode & 0o666)  # safetensors would let only their owner read them
-    for file in [*partial.iterdir(), partial]:
-        _flush(file)
-    replaced = path.with_name(f"{path.name}.replaced")
-    if path.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        path.rename(replaced)
-    partial.rename(path)
-    _flush(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _rotate(newest: Path, step: int, keep: int) -> None:
-    names = ((re.fullmatch(r"global_step(\d+)_lora", path.name), path) for path in newest.parent.iterdir())
-    ours = sorted(
-        (int(name[1]), path) for name, path in names if name and int(name[1]) <= step and (path / _STATE).exists()
-    )
-    for _, path in ours[:-keep]:
-        shutil.rmtree(path.rename(_fresh_partial(path)))  # so that a crash leaves no half of one
+def _folders(opts: Options) -> list[Path]:
+    found = Path(opts.ckpt_path).glob("global_step*")
+    periodic = [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
+    return periodic + files.versions_of(Path(opts.save_path) / FINAL)
 
 
 def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
     """Bring back the adapter and the optimizer."""
-    policy, saved = trainer.policy, checkpoint.state["base"]
-    if saved["fingerprint"] != policy.fingerprint:
-        raise RunError(
-            f"{checkpoint.path} was trained on {saved['name']}; --pretrain {policy.base.name} has other weights"
-        )
+    policy = trainer.policy
+    checkpoint.check_base(policy.base.name, policy.fingerprint)
     policy.load(policy.sharded(checkpoint.adapter()))
     if checkpoint.state["updates"]:
         moments = {kind: policy.sharded(checkpoint.tensors(kind)) for kind in _MOMENTS}
@@ -220,13 +265,6 @@ def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
 
 def export(base: Base, checkpoint: Checkpoint, folder: Path) -> None:
     """Write the base with an adapter merged in, as a plain transformers model."""
-    model = replace(base, dtype=torch.float32).weights()
-    merged = peft.PeftModel.from_pretrained(model, checkpoint.path, torch_device="cpu").merge_and_unload()
-    partial = _fresh_partial(folder)
-    try:
-        merged.to(base.dtype).save_pretrained(partial)
-        (base.images.processor if base.images else base.tokenizer).save_pretrained(partial)
-        _put_in_place(partial, folder)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(f"cannot write {folder}: {error}") from error
+    from _lora_grpo.run.export import merge  # here, so that a copy of this file does without it
+
+    merge(base, checkpoint, folder)

@@ -1,12 +1,28 @@
 """What a run says when something is off: one notice, or one error, however many ranks there are."""
 
+import errno
 import os
+import re
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
+
+LESS_MEMORY = (
+    "To train in less, lower --micro_train_tokens or --lora_rank, or add --gradient_checkpointing or more ranks. "
+    "To sample in less, lower --generate_max_len, --prompt_max_len, --max_pixels or --n_samples_per_prompt. "
+    "On a GPU, also add --enable_engine_sleep or --adam_offload, or lower --engine_mem_util."
+)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+# torch and safetensors raise most of these as plain errors, which only their words tell apart.
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|unable to) allocate|not enough memory|alloc_failed|bad_alloc", re.I)
+_NO_DISK = re.compile("|".join(os.strerror(code) for code in _DISK_ERRORS))
+_NO_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited")
+
+_owns_process = False
 
 
 class RunError(Exception):
@@ -28,21 +44,59 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def reported_once() -> Iterator[None]:
     """End the process on any error. On each machine, only the first rank to fail says why."""
+    global _owns_process
+    _owns_process = True
     try:
         yield
     except KeyboardInterrupt:
-        notice("Interrupted. --load_checkpoint continues from the newest checkpoint.")
-        os._exit(130)
+        report("Interrupted.")
+        exit_now(130)
     except Exception as error:
-        if not _first_to_fail():
+        cause = _explanation(error)
+        if not report(f"error: {cause}" if cause else traceback.format_exc()):
             time.sleep(2)  # torchrun kills every rank once one exits, so let the first one speak
-        elif getattr(error, "for_user", False):
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            traceback.print_exc()
+        exit_now(1)
+    finally:
+        _owns_process = False
+
+
+def owns_process() -> bool:
+    """Whether the run is the whole program, and not a call from a notebook or a script that will go on."""
+    return _owns_process
+
+
+def report(message: str) -> bool:
+    """Say why the run ends, unless another rank of this machine has. True if this one did."""
+    if not _first_to_fail():
+        return False
+    with suppress(OSError):  # the terminal, or the `tee` that reads us, may be gone
+        print(message, file=sys.stderr)
+    if file := os.environ.get("LORA_GRPO_ERROR_FILE"):  # for a launcher to repeat below torchrun's own output
+        with suppress(OSError):
+            Path(file).write_text(f"{message}\n", errors="replace")
+    return True
+
+
+def exit_now(status: int) -> NoReturn:
+    """A plain exit would wait for threads that are still sampling or scoring."""
+    with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(1)  # a plain exit would wait for threads that are still sampling or scoring
+    os._exit(status)
+
+
+def _explanation(error: Exception) -> str:
+    """One message for a fault of the user's or the machine's; none for a bug, which keeps its traceback."""
+    text = str(error)
+    if getattr(error, "for_user", False):
+        return text
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return f"out of memory: {first_line(error)}\n{LESS_MEMORY}"
+    if _NO_DISK.search(text):
+        return f"{first_line(error)}. Make room on that disk, or choose a folder that can be written."
+    if _NO_PEER.search(text):
+        return "another rank has ended, and its own output or torchrun's says why. Signal 9 often means out of memory."
+    return ""
 
 
 def _first_to_fail() -> bool:

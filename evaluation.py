@@ -1,26 +1,42 @@
 """Held-out scores, during training and over saved checkpoints."""
 
+from __future__ import annotations
+
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from statistics import fmean, stdev
+from typing import TYPE_CHECKING
 
 import ranks
-from engine import Sampling
+from engine import Group, Sampling
 from errors import notice
-from options import Options
-from prompts import Prompts
-from rollout import Rollout
 
-_CHUNK = 128  # problems a rank at a time, which bounds the image features held
+if TYPE_CHECKING:
+    from metrics import Log
+    from options import Options
+    from prompts import Prompts
+    from rollout import Rollout
+
+_CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
+_Values = list[list[float]]  # a row for each problem, a value for each reply
 
 
 @dataclass
 class Result:
-    """One measure of one set: a row of values for each problem, a value for each reply."""
+    """One measure of one set. Replies that a reward does not apply to are left out of it."""
 
-    name: str  # <set>/accuracy or <set>/reward
-    values: list[list[float]]
+    name: str  # <set>/<measure>: a reward's name, `reward` for their weighted sum, or `teacher_kl`
+    values: _Values
+    n: int = 0  # replies a problem; by default, as many as the first row has
+
+    @property
+    def measure(self) -> str:
+        return self.name.rpartition("/")[2]
 
     @property
     def mean(self) -> float:
@@ -32,26 +48,27 @@ class Result:
         return stdev(map(fmean, self.values)) / math.sqrt(len(self.values)) if len(self.values) > 1 else math.nan
 
     def __str__(self) -> str:
-        if self.name.endswith("/accuracy"):
+        if self.measure == "accuracy":
             return f"{self.mean:.1%} ± {self.standard_error:.1%}"
         return f"{self.mean:.3f} ± {self.standard_error:.3f}"
 
     def metrics(self, prefix: str) -> dict[str, float]:
-        n = len(self.values[0])
+        n = self.n or len(self.values[0])
         found = {f"mean@{n}": self.mean}
-        for k in sorted({2**power for power in range(1, n.bit_length())} | {n} - {1}):
-            found[f"best@{k}"] = fmean(best_of(row, k) for row in self.values)
-            found[f"worst@{k}"] = fmean(-best_of([-value for value in row], k) for row in self.values)
-            if self.name.endswith("/accuracy"):
+        choices = {2**power for power in range(1, n.bit_length())} | {n}
+        for k in sorted(choices - {1}) if self.measure != "teacher_kl" else ():
+            found[f"best@{k}"] = fmean(best_of(row, min(k, len(row))) for row in self.values)
+            found[f"worst@{k}"] = -fmean(best_of([-value for value in row], min(k, len(row))) for row in self.values)
+            if self.measure == "accuracy":
                 found[f"pass@{k}"] = found[f"best@{k}"]  # the same thing, for values of 0 and 1
-        return {f"{prefix}/{self.name}/{tag}": value + 0.0 for tag, value in found.items()}
+        return {f"{prefix}/{self.name}/{tag}": value + 0.0 for tag, value in found.items()}  # no negative zero
 
 
 def best_of(values: Sequence[float], k: int) -> float:
     """The mean, over every way to choose k of the values, of the largest chosen."""
-    return sum(value * math.comb(below, k - 1) for below, value in enumerate(sorted(values))) / math.comb(
-        len(values), k
-    )
+    times_largest = (math.comb(below, k - 1) for below in range(len(values)))
+    total = sum(value * times for value, times in zip(sorted(values), times_largest, strict=True))
+    return total / math.comb(len(values), k)
 
 
 def evaluate(
@@ -61,44 +78,101 @@ def evaluate(
     stop_ids: tuple[int, ...],
     opts: Options,
     step: int,
+    log: Log | None = None,
+    teacher_kl: Callable[[Sequence[Group]], _Values] | None = None,
 ) -> list[Result]:
     """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
-    n, results = opts.eval_n_samples, []
-    sampling = Sampling(n, opts.generate_max_len, opts.temperature if n > 1 else 0.0, opts.top_p, stop_ids)
-    for prompts in sets:
-        parts = rewards if prompts.missing_answer else {"accuracy": 0.0} | rewards
-        replies, size = [], _CHUNK * ranks.size()
-        for first in range(0, len(prompts.indices), size):
-            groups = rollout.finish(
-                rollout.start(prompts, prompts.indices[first : first + size], sampling, parts, "eval", step)
-            )
-            replies += [group.replies for group in groups]
-        found = []
-        if "accuracy" in parts:
-            found.append(Result(f"{prompts.name}/accuracy", [[r.rewards["accuracy"] for r in row] for row in replies]))
-        if list(rewards) != ["accuracy"]:
-            found.append(Result(f"{prompts.name}/reward", [[reply.reward for reply in row] for row in replies]))
-        scores = ", ".join(f"{result.name} {result}" for result in found)
-        question, gold = prompts.question(prompts.indices[0]), prompts[prompts.indices[0]].answer
-        notice(f"Held out at step {step}: {scores} on {len(replies)} problems")
-        notice(f"  {_short(question)} -> {_short(replies[0][0].text)}" + f" (gold: {gold})" * bool(gold))
-        results += found
+    n = opts.eval_n_samples
+    as_in_training = Sampling(n, opts.generate_max_len, opts.temperature, opts.top_p, stop_ids, tuple(opts.stop))
+    sampling = as_in_training if n > 1 else replace(as_in_training, temperature=0.0)
+    results = []
+    with log.held_out_replies(step) if log else nullcontext(lambda name, groups: None) as save:
+        for prompts in sets:
+            parts = dict(rewards)
+            if not prompts.missing_answer:
+                parts.setdefault("accuracy", 0.0)
+            values: dict[str, _Values] = {name: [] for name in _measures(rewards)}
+            sample = ""
+            for rows in _chunks(prompts, step):
+                groups = rollout.finish(rollout.start(prompts, rows, sampling, parts, "eval", step))
+                save(prompts.name, groups)
+                _add_rewards(values, groups)
+                sample = sample or _sample(groups[0])
+                if teacher_kl:
+                    if n == 1:  # KL is an expectation under sampling, which a greedy reply says little about
+                        groups = rollout.finish(rollout.start(prompts, rows, as_in_training, {}, "eval", step))
+                    values.setdefault("teacher_kl", []).extend(teacher_kl(groups))
+            found = [Result(f"{prompts.name}/{name}", rows, n) for name, rows in values.items() if rows]
+            scores = ", ".join(f"{result.name} {result}" for result in found)
+            notice(f"Held out at step {step}: {scores} on {len(prompts.indices)} problems\n{sample}")
+            results += found
     return results
+
+
+def _measures(rewards: Collection[str]) -> list[str]:
+    """What the run trains on comes first. Whatever else its replies are scored by follows."""
+    return list(rewards) if list(rewards) in ([], ["accuracy"]) else [*rewards, "reward"]
+
+
+def _chunks(prompts: Prompts, step: int) -> Iterator[list[int]]:
+    """A set's rows, some at a time, with its progress on the console."""
+    total, size, began = len(prompts.indices), _CHUNK * ranks.size(), time.perf_counter()
+    for done in range(0, total, size):
+        left = timedelta(seconds=round((time.perf_counter() - began) * (total - done) / done)) if done else None
+        estimate = "" if left is None else f"  about {left} left"
+        notice(f"Evaluating {prompts.name} at step {step}: {done}/{total}{estimate}")
+        yield prompts.indices[done : done + size]
+
+
+def _add_rewards(values: dict[str, _Values], groups: Sequence[Group]) -> None:
+    for group in groups:
+        scores = [dict(reply.rewards) for reply in group.replies]
+        if "reward" in values:
+            for found, reply in zip(scores, group.replies, strict=True):
+                found["reward"] = reply.reward
+        for name in dict.fromkeys(name for found in scores for name in found):
+            values.setdefault(name, []).append([found[name] for found in scores if name in found])
+
+
+def _sample(group: Group) -> str:
+    """A problem with its first reply; of an episode, every turn."""
+    prompt, reply = group.prompt, group.replies[0]
+    asked = [message["content"] for message in prompt.messages if message["role"] == "user"]
+    question = _short(asked[-1] if asked else prompt.text)
+    gold = f" (gold: {prompt.answer})" if prompt.answer else ""
+    if len(reply.messages) <= 1:
+        return f"  {question} -> {_short(reply.text)}{gold}"
+    lines = [f"  {question}{gold}"]
+    for message in reply.messages:
+        line = f"    {message['role']}: {_short(message.get('content') or '')}"
+        for call in message.get("tool_calls", ()):
+            line += f" calls {_short(json.dumps(call.get('function', call), ensure_ascii=False))}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _short(value: object) -> str:
+    text = str(value)
+    return repr(text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}")
+
+
+def headline(results: Sequence[Result], set_name: str, rewards: Collection[str]) -> Result | None:
+    """The one measure that says how well a set went: the run's reward, or without any, the teacher's KL."""
+    measure = _measures(rewards)[-1] if rewards else "teacher_kl"
+    return next((result for result in results if result.name == f"{set_name}/{measure}"), None)
 
 
 def tags(prefix: str, results: Sequence[Result]) -> dict[str, float]:
     return {tag: value for result in results for tag, value in result.metrics(prefix).items()}
 
 
-def _short(text: str) -> str:
-    return repr(text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}")
-
-
 def table(results: dict[str, list[Result]]) -> str:
     """A line for each label, with standard errors."""
-    lines = [["", *(result.name for result in next(iter(results.values())))]]
-    lines += [[label, *map(str, row)] for label, row in results.items()]
+    names = list(dict.fromkeys(result.name for row in results.values() for result in row))
+    lines = [["", *names]]
+    for label, row in results.items():
+        cells = {result.name: str(result) for result in row}
+        lines.append([label, *(cells.get(name, "") for name in names)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in lines
-    )
+    padded = ([cell.ljust(width) for cell, width in zip(line, widths, strict=True)] for line in lines)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)

@@ -1,25 +1,26 @@
-"""What a run records: the console, metrics.jsonl, TensorBoard, W&B and trajectories. Rank 0 writes it all."""
+"""What a run records: the console, metrics.jsonl, TensorBoard, W&B and its replies. Rank 0 writes it all."""
 
-import fcntl
 import importlib.metadata
 import json
-import textwrap
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
 import ranks
-from engine import Group
+from _lora_grpo.run import files
+from _lora_grpo.run.board import Board
+from _lora_grpo.run.lock import claim as claim
+from engine import Group, Reply
 from errors import RunError, first_line, notice
 from options import Options
 
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "sglang", "math-verify", "lora-grpo")
+_Row = dict[str, float]
 
 
 @contextmanager
@@ -29,29 +30,143 @@ def timed(metrics: dict[str, float], tag: str) -> Iterator[None]:
     metrics[tag] = time.perf_counter() - began
 
 
-def logged_rows(folder: Path) -> list[dict[str, float]]:
-    """The rows of a run's metrics.jsonl, without one that a crash cut short."""
-    file = folder / "metrics.jsonl"
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+def logged_rows(folder: Path) -> list[_Row]:
+    """The rows of a run's metrics.jsonl, without any that a crash cut short."""
+    file, rows = folder / "metrics.jsonl", []
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
 
 
 class Log:
     def __init__(self, opts: Options, first_step: int | None) -> None:
-        """What an earlier launch logged from `first_step` on is dropped, since those steps will be run again."""
+        """What an earlier launch logged from `first_step` on is set aside, since those steps will be run again."""
         self._opts, self._folder, self._writes = opts, Path(opts.save_path), ranks.rank() == 0
         self._durations: list[float] = []
         self._wandb: Any = None
+        self._aside: Path | None = None
         if not self._writes:
             return
+        self._board = Board(self._folder / "tensorboard", first_step)
         if first_step is not None:
-            self._keep([row for row in logged_rows(self._folder) if row["step"] < first_step])
-            for file in self._folder.glob("trajectories/step*.jsonl"):
-                if file.stem[4:].isdigit() and int(file.stem[4:]) >= first_step:
-                    file.unlink()
+            self._set_aside_from(first_step)
             _replace(self._folder / "options.json", json.dumps(asdict(opts) | {"versions": _versions()}, indent=1))
-        self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=first_step)
+            self._board.options(first_step, asdict(opts))
         if opts.use_wandb:
             self._start_wandb(resumes=first_step != 0)
+
+    def write(self, step: int, metrics: _Row) -> None:
+        """A new row."""
+        if not (self._writes and metrics):
+            return
+        row = {"step": step} | metrics
+        if self._opts.mode == "bench":  # a second bench takes the place of the first
+            self._rewrite([old for old in logged_rows(self._folder) if (old["step"], old.keys()) != (step, row.keys())])
+        path = self._folder / "metrics.jsonl"
+        with files.writing(path), path.open("a") as file:
+            file.write(_line(row))
+        self._plot(step, metrics)
+
+    def add(self, step: int, metrics: _Row) -> None:
+        """More for the row of a step."""
+        if not self._writes:
+            return
+        rows = logged_rows(self._folder)
+        if row := _training_row(rows, step):
+            row |= metrics
+            self._plot(step, metrics)
+            self._rewrite(rows)
+        else:
+            self.write(step, metrics)
+
+    def row(self, step: int) -> _Row:
+        """What is logged for a step, as rank 0 sees it."""
+        return _training_row(logged_rows(self._folder), step) if self._writes else {}
+
+    def progress(self, step: int, steps: int, metrics: _Row) -> None:
+        self._durations = [*self._durations[-4:], metrics["time/step"]]
+        left = timedelta(seconds=round(sum(self._durations) / len(self._durations) * (steps - step)))
+        has_rewards = self._opts.rewards or self._opts.environment or not self._opts.teacher
+        cells = [f"step {step}/{steps}"]
+        if has_rewards:
+            cells.append(f"reward {metrics['rollout/reward']:.3f}")
+        if "actor/teacher_kl" in metrics:
+            cells.append(f"teacher KL {metrics['actor/teacher_kl']:.3f}")
+        cells.append(f"length {metrics['rollout/response_len']:.1f}")
+        if has_rewards:
+            cells.append(f"tied {metrics['rollout/tied_groups']:.0%}")
+        cells += [f"gap {metrics['sync/logprob_gap']:.0e}", f"{metrics['time/step']:.1f} s", f"about {left} left"]
+        notice("  ".join(cells))
+
+    def replies(self, step: int, groups: Sequence[Group]) -> None:
+        if not self._writes:
+            return
+        for number, group in enumerate(groups[:3]):
+            text = f"{group.prompt.text}\n[gold] {group.prompt.answer}"
+            for pick in (max, min):
+                reply = pick(group.replies, key=lambda reply: reply.reward)
+                text += f"\n\n[reward {reply.reward:g}: {reply.rewards}]\n{_transcript(reply)}"
+            self._board.text(step, f"samples/{number}", text)
+        if self._opts.save_trajectories:
+            with files.whole_file(self._folder / "trajectories" / f"step{step}.jsonl") as file:
+                file.writelines(_line(row) for group in groups for row in _trajectories(group))
+
+    @contextmanager
+    def held_out_replies(self, step: int) -> Iterator[Callable[[str, Sequence[Group]], None]]:
+        """A function that takes a set's name and some of its groups. Their file appears when the block ends."""
+        if not self._writes:
+            yield lambda name, groups: None
+            return
+        beside_training = self._opts.mode == "bench" and (self._folder / "options.json").exists()
+        stem = f"bench_step{step}" if beside_training else f"step{step}"  # the run's own files stay
+        with files.whole_file(self._folder / "evaluations" / f"{stem}.jsonl") as file:
+
+            def save(name: str, groups: Sequence[Group]) -> None:
+                file.writelines(_line({"set": name} | row) for group in groups for row in _trajectories(group))
+
+            yield save
+
+    def set_aside(self, path: Path) -> Path:
+        """Move one of the run's files or folders to where nothing will overwrite it."""
+        target = self._place_aside(path)
+        with files.writing(target):
+            return path.rename(target)
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.finish()
+
+    def _set_aside_from(self, first_step: int) -> None:
+        rows = logged_rows(self._folder)
+        if later := [row for row in rows if row["step"] >= first_step]:
+            _replace(self._place_aside(self._folder / "metrics.jsonl"), "".join(map(_line, later)))
+        for file in [*self._folder.glob("trajectories/step*.jsonl"), *self._folder.glob("evaluations/step*.jsonl")]:
+            number = file.stem.removeprefix("step")
+            if number.isdecimal() and int(number) >= first_step:
+                self.set_aside(file)
+        self._rewrite([row for row in rows if row["step"] < first_step])
+        if self._aside:
+            notice(f"What was logged from step {first_step} on has moved to {self._aside}")
+
+    def _place_aside(self, path: Path) -> Path:
+        parent = self._folder / "set_aside"
+        with files.writing(parent):
+            if not self._aside:
+                parent.mkdir(exist_ok=True)
+                self._aside = parent / Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent)).name
+                self._aside.chmod(parent.stat().st_mode)
+            target = self._aside / path.relative_to(self._folder)
+            target.parent.mkdir(exist_ok=True)
+        return target
+
+    def _rewrite(self, rows: list[_Row]) -> None:
+        _replace(self._folder / "metrics.jsonl", "".join(map(_line, rows)))
+
+    def _plot(self, step: int, metrics: _Row) -> None:
+        self._board.scalars(step, metrics)
+        if self._wandb:
+            self._wandb.log({"step": step} | metrics)
 
     def _start_wandb(self, resumes: bool) -> None:
         import wandb
@@ -68,75 +183,28 @@ class Log:
             )
         except wandb.Error as error:
             raise RunError(f"--use_wandb: {first_line(error)}") from error
-        saved_id.write_text(self._wandb.id)
+        _replace(saved_id, self._wandb.id)
         self._wandb.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
 
-    def _keep(self, rows: list[dict[str, float]]) -> None:
-        _replace(self._folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def write(self, step: int, metrics: dict[str, float]) -> None:
-        if not (self._writes and metrics):
-            return
-        row = {"step": step} | metrics
-        if self._opts.mode == "bench":  # a second bench takes the place of the first
-            self._keep([old for old in logged_rows(self._folder) if (old["step"], old.keys()) != (step, row.keys())])
-        with (self._folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        for tag, value in metrics.items():
-            self._board.add_scalar(tag, value, step)
-        self._board.flush()
-        if self._wandb:
-            self._wandb.log(row)
-
-    def progress(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        self._durations = [*self._durations[-4:], metrics["time/step"]]
-        left = timedelta(seconds=round(sum(self._durations) / len(self._durations) * (steps - step)))
-        notice(
-            f"step {step}/{steps}  reward {metrics['rollout/reward']:.3f}"
-            f"  length {metrics['rollout/response_len']:.1f}"
-            f"  tied {metrics['rollout/tied_groups']:.0%}  gap {metrics['sync/logprob_gap']:.0e}  "
-            f"{metrics['time/step']:.1f} s  about {left} left"
-        )
-
-    def replies(self, step: int, groups: Sequence[Group]) -> None:
-        if not self._writes:
-            return
-        for number, group in enumerate(groups[:3]):
-            text = f"{group.prompt.text}\n[gold] {group.prompt.answer}"
-            for pick in (max, min):
-                reply = pick(group.replies, key=lambda reply: reply.reward)
-                text += f"\n\n[reward {reply.reward:g}: {reply.rewards}]\n{reply.text}"
-            # Indented, all of it is one Markdown code block, whatever a reply contains.
-            self._board.add_text(f"samples/{number}", textwrap.indent(text, "    ", lambda line: True), step)
-        if self._opts.save_trajectories:
-            (self._folder / "trajectories").mkdir(exist_ok=True)
-            lines = "".join(json.dumps(row) + "\n" for group in groups for row in _trajectories(group))
-            _replace(self._folder / "trajectories" / f"step{step}.jsonl", lines)
-
-    def close(self) -> None:
-        if self._writes:
-            self._board.close()
-        if self._wandb:
-            self._wandb.finish()
+def _training_row(rows: list[_Row], step: int) -> _Row:
+    """Bench logs under the same steps, in rows of its own."""
+    found = (row for row in rows if row["step"] == step and not any(tag.startswith("bench/") for tag in row))
+    return next(found, {})
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Make the run's folder, and keep a second training run out of it while this one lives."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise RunError(f"cannot write to {folder}: {error}") from error
-    with lock:
-        try:
-            if ranks.rank() == 0:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise RunError(f"another run is training in {folder}: choose another --save_path") from error
-        except OSError:
-            pass  # some network file systems have no locks
-        yield
+def _line(row: dict[str, Any]) -> str:
+    return json.dumps(row, default=str) + "\n"
+
+
+def _transcript(reply: Reply) -> str:
+    if len(reply.messages) <= 1:
+        return reply.text
+    lines = []
+    for message in reply.messages:
+        calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
+        lines.append(" ".join([f"[{message['role']}]", str(message.get("content") or ""), *calls]))
+    return "\n".join(lines)
 
 
 def _trajectories(group: Group) -> Iterator[dict[str, Any]]:
@@ -150,6 +218,8 @@ def _trajectories(group: Group) -> Iterator[dict[str, Any]]:
             "prompt_ids": prompt.ids,
             "response_ids": reply.ids,
             "logprobs": reply.logprobs,
+            "mask": reply.mask,
+            "messages": reply.messages,
             "finished": reply.finished,
             "weight_version": group.version,
             "rewards": reply.rewards,
@@ -158,10 +228,9 @@ def _trajectories(group: Group) -> Iterator[dict[str, Any]]:
         }
 
 
-def _replace(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}")
-    partial.write_text(text)
-    partial.replace(file)
+def _replace(path: Path, text: str) -> None:
+    with files.whole_file(path) as file:
+        file.write(text)
 
 
 def _versions() -> dict[str, str]:

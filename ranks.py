@@ -4,16 +4,27 @@ A rank that waits inside NCCL spins on the GPU that the engine needs, and gives 
 minutes. So Python objects and barriers go over a gloo group with a long timeout.
 """
 
+import ipaddress
+import math
 import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from errors import RunError
 
 _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=24)
 _gloo: Any = None
+_meetings = 0  # barriers and gathers that this rank has come to
+_waiting = False
 
 
 def start() -> None:
@@ -27,8 +38,7 @@ def start() -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_size()))
     if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("nccl" if device().type == "cuda" else "gloo", **alone)
+        _join()
     _gloo = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
@@ -61,16 +71,43 @@ def device() -> torch.device:
 
 
 def barrier() -> None:
-    dist.barrier(_gloo)
+    with _meeting():
+        dist.barrier(_gloo)
 
 
 def gather(value: _T) -> list[_T]:
     """Every rank's value, in rank order. This rank's own is the object itself, not a copy."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value, _gloo)
+        with _meeting():
+            dist.all_gather_object(values, value, _gloo)
         values[rank()] = value
     return values
+
+
+def copy_to_first(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """On rank 0, CPU copies of every rank's tensors, in rank order; elsewhere, nothing. They have one dtype.
+
+    Each rank sends one message, and no GPU memory is needed.
+    """
+    if not tensors:
+        return []
+    shapes = gather([tuple(tensor.shape) for tensor in tensors])
+    if rank() > 0:
+        dist.send(torch.cat([tensor.cpu().flatten() for tensor in tensors]), 0, _gloo)
+        return []
+    copies = [[tensor.to("cpu", copy=True) for tensor in tensors]]
+    for sender in range(1, size()):
+        sizes = [math.prod(shape) for shape in shapes[sender]]
+        flat = torch.empty(sum(sizes), dtype=tensors[0].dtype)
+        dist.recv(flat, sender, _gloo)
+        copies.append([part.view(shape) for part, shape in zip(flat.split(sizes), shapes[sender], strict=True)])
+    return copies
+
+
+def meetings() -> tuple[int, bool]:
+    """How many barriers and gathers this rank has come to, and whether it still waits at the last."""
+    return _meetings, _waiting
 
 
 def free_gpu_cache() -> None:
@@ -80,3 +117,65 @@ def free_gpu_cache() -> None:
         torch.cuda.ipc_collect()
     torch.cuda.empty_cache()
     barrier()
+
+
+@contextmanager
+def _meeting() -> Iterator[None]:
+    global _meetings, _waiting
+    _meetings += 1
+    _waiting = True
+    try:
+        yield
+    finally:
+        _waiting = False
+
+
+def _join() -> None:
+    backend = "nccl" if device().type == "cuda" else "gloo"
+    if "RANK" not in os.environ:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    _check_launcher()
+    store, own_rank, world_size = next(dist.rendezvous("env://"))  # kept, since rank 0 may be its server
+    if world_size > local_size():
+        _keep_gloo_off_loopback(store, own_rank, world_size)
+    dist.init_process_group(backend)
+
+
+def _check_launcher() -> None:
+    """If torchrun was killed while this rank was starting, torch would go on calling it for many minutes."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("GROUP_RANK") == "0":
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        try:
+            socket.create_connection((host, port), timeout=60).close()
+        except OSError as error:
+            raise RunError(f"torchrun does not answer at {host}:{port} ({error})") from error
+
+
+def _keep_gloo_off_loopback(store: dist.Store, own_rank: int, world_size: int) -> None:
+    """gloo listens at the host name's address, which many systems set to loopback, out of other machines' reach."""
+    # The master may know even itself by loopback alone, so the ranks tell each other where they find it.
+    store.set(f"master_address/{own_rank}", _address_of(os.environ["MASTER_ADDR"]))
+    found = [store.get(f"master_address/{other}").decode() for other in range(world_size)]
+    masters = [address for address in (found[own_rank], *found) if not _is_loopback(address)]
+    if not masters or "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(_address_of(socket.gethostname())):
+        return
+    with socket.socket(socket.AF_INET6 if ":" in masters[0] else socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((masters[0], int(os.environ["MASTER_PORT"])))  # this sends nothing; it only picks a route
+        own_address = route.getsockname()[0]
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own_address for entry in entries):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+            return
+    raise RunError(f"this machine's name leads to loopback: set GLOO_SOCKET_IFNAME to the way to {masters[0]}")
+
+
+def _address_of(host: str) -> str:
+    try:
+        return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    except socket.gaierror:
+        return "127.0.0.1"  # as gloo does
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

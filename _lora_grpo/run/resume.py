@@ -1,0 +1,149 @@
+"""Which checkpoint a launch starts from, and what has changed since it was written."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import ckpt
+import metrics
+import ranks
+from ckpt import Checkpoint
+from errors import RunError, notice
+from options import Options
+
+_LAUNCH_ONLY = {"load_checkpoint", "save_path", "ckpt_path"}  # a resume may change these without a word
+_NAME_FILES = ("rewards", "tools", "environment", "system_prompt_file", "chat_template")
+
+
+def starting_point(opts: Options) -> Checkpoint | None:
+    """The checkpoint that training continues, or that bench loads first. Every rank must call this together."""
+    if opts.mode != "train":
+        found = chosen(opts) if opts.checkpoint or ckpt.occupied(opts) or _has_trained(opts) else None
+    elif opts.load_checkpoint:
+        found = _newest_to_continue(opts)
+    elif ckpt.occupied(opts) or _has_trained(opts):
+        raise RunError(
+            f"{ckpt.occupied(opts) or opts.save_path} holds an earlier run's results. Continue it with "
+            "--load_checkpoint, or choose another --save_path and --ckpt_path."
+        )
+    else:
+        found = None
+    if len(set(ranks.gather(found and found.step))) > 1:
+        raise RunError(f"the ranks see different checkpoints in {opts.ckpt_path}: it must be on a disk that all share")
+    return found
+
+
+def chosen(opts: Options) -> Checkpoint:
+    """The checkpoint that --checkpoint names; by default, the newest."""
+    name = opts.checkpoint
+    if name == "best":
+        if best := ckpt.best(opts):
+            return best
+        raise RunError(f"--checkpoint best: {opts.save_path} has no {ckpt.BEST}, which a run keeps with --save_best")
+    if name and not name.isdecimal():
+        return _in_folder(Path(name).expanduser())
+    saved = ckpt.find(opts)
+    if not name and saved:
+        return saved[-1]
+    if not name:
+        raise RunError(f"--mode {opts.mode} found no checkpoint in {opts.ckpt_path}")
+    by_step = {checkpoint.step: checkpoint for checkpoint in (ckpt.best(opts), *saved) if checkpoint}
+    if int(name) not in by_step:
+        steps = ", ".join(map(str, sorted(by_step))) or "none"
+        raise RunError(f"--checkpoint {name}: {opts.ckpt_path} has no such step. The steps that were kept: {steps}")
+    return by_step[int(name)]
+
+
+def _in_folder(folder: Path) -> Checkpoint:
+    if not folder.is_dir():
+        raise RunError(f"--checkpoint {folder}: there is no such folder. Give best, a step or a checkpoint's folder.")
+    if checkpoint := ckpt.read(folder):
+        return checkpoint
+    raise RunError(
+        f"--checkpoint {folder} is not a checkpoint of this recipe, such as a run's {ckpt.FINAL}. "
+        "To score another PEFT adapter, use --mode bench with --pretrained_lora_path."
+    )
+
+
+def _has_trained(opts: Options) -> bool:
+    return any("time/step" in row or "rollout/reward" in row for row in metrics.logged_rows(Path(opts.save_path)))
+
+
+def _newest_to_continue(opts: Options) -> Checkpoint | None:
+    saved = ckpt.find(opts)
+    newest = saved[-1] if saved else None
+    _check_ckpt_path(opts, newest)
+    if newest:
+        notice(f"Continuing from {newest.path}, after step {newest.step}")
+    elif folder := ckpt.occupied(opts):
+        raise RunError(f"{folder} cannot be resumed, and starting afresh would overwrite it: move it away")
+    else:
+        notice("No checkpoint yet: starting afresh")
+    return newest
+
+
+def _check_ckpt_path(opts: Options, newest: Checkpoint | None) -> None:
+    """Refuse to go back to an earlier step only because --ckpt_path is not the last launch's."""
+    earlier = _last_launch(opts)
+    if "ckpt_path" not in earlier:
+        return
+    # Checkpoints that lay in the run's own folder have moved with it.
+    folder = opts.save_path if earlier["ckpt_path"] == earlier.get("save_path") else earlier["ckpt_path"]
+    if Path(folder).resolve() == Path(opts.ckpt_path).resolve():
+        return
+    there = ckpt.find(replace(opts, ckpt_path=folder))
+    holds_newer = there and (not newest or there[-1].step > newest.step)
+    if holds_newer or (not newest and _has_trained(opts)):
+        raise RunError(
+            f"the run in {opts.save_path} keeps its checkpoints in {folder}, not in {opts.ckpt_path}: "
+            f"add --ckpt_path {folder}, or choose another --save_path to start afresh"
+        )
+
+
+def _last_launch(opts: Options) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads((Path(opts.save_path) / "options.json").read_text())
+    return {}
+
+
+def launch(opts: Options) -> dict[str, Any]:
+    """What a checkpoint records of the launch that wrote it: its options, and a digest of the files that they name."""
+    digests = {}
+    for option in _NAME_FILES:
+        value = getattr(opts, option)
+        for spec in [value] if isinstance(value, str) else value:
+            file = spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec
+            if Path(file).is_file():
+                digests[file] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+    return {"options": json.loads(json.dumps(asdict(opts))), "files": digests}
+
+
+def tell_changes(resumed: Checkpoint, opts: Options) -> None:
+    now = launch(opts)
+    options = resumed.state.get("options") or _last_launch(opts)  # the first release's checkpoints hold none
+    defaults = {option.name: option.default for option in fields(Options)}  # for those that are newer than the run
+    changes = []
+    for name, value in now["options"].items():
+        was = options.get(name, defaults[name])
+        if options and name not in _LAUNCH_ONLY and _shown(was) != _shown(value):
+            changes.append(f"--{name} was {_shown(was)} and is now {_shown(value)}")
+    for file, digest in resumed.state.get("files", {}).items():
+        if now["files"].get(file, digest) != digest:
+            changes.append(f"{file} has been edited")
+    if changes:
+        notice("\n  ".join([f"Changed since step {resumed.step}:", *changes]))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(_shown, value)) or "not given"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == "":
+        return "not given"
+    if isinstance(value, str):
+        return value if value.split() == [value] else repr(value)
+    return f"{value:.15g}"
