@@ -18,7 +18,9 @@ LESS_MEMORY = (
 )
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 # torch and safetensors raise most of these as plain errors, which only their words tell apart.
-_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|unable to) allocate|not enough memory|alloc_failed|bad_alloc", re.I)
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|unable to) allocate|not enough memory|alloc_failed|bad_alloc", re.I
+)
 _NO_DISK = re.compile("|".join(os.strerror(code) for code in _DISK_ERRORS))
 _NO_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited")
 
