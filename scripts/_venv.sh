@@ -1,4 +1,4 @@
-# Sourced by the other scripts. It puts .venv on the PATH, if there is one, and defines `install`.
+# Sourced by the other scripts. It puts .venv on the PATH, if there is one, and defines `install` and `launch`.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 SGLANG=sglang==1.0.1
 export PATH="$ROOT/.venv/bin:$PATH"
@@ -17,3 +17,6 @@ install() {
   echo "pip install $* (the first time takes a few minutes)"
   (cd "$ROOT" && .venv/bin/pip install --quiet "$@") && touch "$stamp"
 }
+
+# `exec torchrun "$@"`, but a failed run's own message comes last, with no traceback of torchrun's below it.
+launch() { exec python3 -P "$ROOT/_lora_grpo/launch.py" "$@"; }

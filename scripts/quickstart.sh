@@ -7,4 +7,4 @@ if has_gpu && ! install -r requirements.txt "$SGLANG"; then
   echo "SGLang could not be installed, so the built-in engine will sample."
 fi
 install -r requirements.txt
-exec torchrun --standalone --nproc-per-node "${GPUS_PER_NODE:-1}" "$ROOT/train_colocate.py" --lora_rank 64 "$@"
+launch --standalone --nproc-per-node "${GPUS_PER_NODE:-1}" "$ROOT/train_colocate.py" --lora_rank 64 "$@"

@@ -7,7 +7,7 @@ MODEL=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 DATA=${DATA:-hiyouga/geometry3k}  # or a folder of train and test files
 
 # A model this small does not write <think> by itself, so brevity stands in for the format reward.
-exec torchrun --standalone "$ROOT/train_colocate.py" \
+launch --standalone "$ROOT/train_colocate.py" \
   --pretrain "$MODEL" --prompt_data "$DATA" --max_pixels 262144 \
   --system_prompt 'Answer with a number.' --rewards accuracy=0.9 brevity=0.1 \
   --lora_rank 64 --actor_learning_rate 5e-5 \

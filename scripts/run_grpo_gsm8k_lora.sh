@@ -7,7 +7,7 @@ MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}  # on a GPU, try Qwen/Qwen2.
 DATA=${DATA:-openai/gsm8k}                           # or a folder of train and test files
 GPUS_PER_NODE=${GPUS_PER_NODE:-1}
 
-exec torchrun --standalone --nproc-per-node "$GPUS_PER_NODE" "$ROOT/train_colocate.py" \
+launch --standalone --nproc-per-node "$GPUS_PER_NODE" "$ROOT/train_colocate.py" \
   --pretrain "$MODEL" --prompt_data "$DATA" \
   --system_prompt 'Solve the problem step by step, then give the final answer as "#### number".' \
   --rewards accuracy brevity --brevity_chars 200 \
