@@ -1,6 +1,7 @@
 """What a run says when something is off: one notice, or one error, however many ranks there are."""
 
 import errno
+import json
 import os
 import re
 import sys
@@ -71,11 +72,12 @@ def report(message: str) -> bool:
     """Say why the run ends, unless another rank of this machine has. True if this one did."""
     if not _first_to_fail():
         return False
-    with suppress(OSError):  # the terminal, or the `tee` that reads us, may be gone
-        print(message, file=sys.stderr)
-    if file := os.environ.get("LORA_GRPO_ERROR_FILE"):  # for a launcher to repeat below torchrun's own output
-        with suppress(OSError):
-            Path(file).write_text(f"{message}\n", errors="replace")
+    try:  # our own launcher prints this file last, below whatever torchrun has to say
+        Path(os.environ["LORA_GRPO_ERROR_FILE"]).write_text(f"{message}\n", errors="replace")
+    except (KeyError, OSError):
+        with suppress(OSError):  # the terminal, or the `tee` that reads us, may be gone
+            print(message, file=sys.stderr)
+        _tell_torchrun(message)
     return True
 
 
@@ -99,6 +101,15 @@ def _explanation(error: Exception) -> str:
     if _NO_PEER.search(text):
         return "another rank has ended, and its own output or torchrun's says why. Signal 9 often means out of memory."
     return ""
+
+
+def _tell_torchrun(message: str) -> None:
+    """torchrun ends with a long traceback of its own, and then shows what a rank has left in this file."""
+    if message.startswith("error: "):
+        cause = message.removeprefix("error: ")
+        found = {"message": cause, "extraInfo": {"py_callstack": cause, "timestamp": str(int(time.time()) - 1)}}
+        with suppress(KeyError, OSError):  # dated a second back, since the earliest failure is shown last
+            Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps({"message": found}))
 
 
 def _first_to_fail() -> bool:

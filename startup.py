@@ -68,7 +68,7 @@ def start(opts: Options) -> Iterator[Run]:
         is_old = folder.exists()
         if opts.mode == "train" and is_old:
             stack.enter_context(lock.claim(folder))
-        plan = _plan(opts)
+        plan = _plan(opts, stack)
         if opts.mode == "train" and not is_old:
             stack.enter_context(lock.claim(folder))
         lock.require_writable(folder, "--save_path")
@@ -87,11 +87,11 @@ def with_paths(opts: Options) -> Options:
     return replace(opts, save_path=save_path, ckpt_path=opts.ckpt_path or save_path)
 
 
-def _plan(opts: Options) -> _Plan:
+def _plan(opts: Options, stack: ExitStack) -> _Plan:
     settings = lora.Settings(
         opts.lora_rank, opts.lora_alpha, opts.lora_dropout, opts.target_modules, opts.init_lora_weights
     )
-    rewards = Rewards(opts.rewards, opts.brevity_chars)
+    rewards = _rewards(opts, stack)  # a mistake in a reward's file shows before the data loads
     if opts.use_wandb and not importlib.util.find_spec("wandb"):
         raise RunError("--use_wandb needs the client: pip install wandb")
     resumed = resume.starting_point(opts)
@@ -103,7 +103,7 @@ def _plan(opts: Options) -> _Plan:
     train, held_out = prompts.load(opts, base.tokenizer, base.images)
     if not (opts.rewards or opts.teacher or opts.environment):
         opts = replace(opts, rewards=("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",))
-        rewards = Rewards(opts.rewards, opts.brevity_chars)
+        rewards = _rewards(opts, stack)
     _check_data(opts, rewards, train, held_out)
 
     skeleton = base.skeleton()
@@ -138,6 +138,11 @@ def _build(plan: _Plan, rescue: Rescue, stack: ExitStack) -> Run:
     first_step = done + 1 if resumed else 0
     log = stack.enter_context(closing(Log(opts, first_step if opts.mode == "train" else None)))
     return Run(opts, done, _steps(opts, train), rollout, trainer, sync, probe, log, plan.held_out, plan.rewards, rescue)
+
+
+def _rewards(opts: Options, stack: ExitStack) -> Rewards:
+    rewards = Rewards(opts.rewards, opts.brevity_chars, opts.reward_workers, opts.reward_timeout)
+    return stack.enter_context(closing(rewards))
 
 
 def _check_data(opts: Options, rewards: Rewards, train: Prompts, held_out: list[Prompts]) -> None:
