@@ -1,12 +1,19 @@
-"""Every option, declared once: a field here is a flag, its default, its help and its limits."""
+"""The options of a run. A field here is a flag, with its default, its help and its limits.
+
+`Options.given` is the command line in Python. It adds the defaults that follow from other flags, and the
+options of a file or of a saved run; `Options(...)` takes its values as they are.
+"""
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from errors import RunError
+from _lora_grpo.flags import files, idle, peers, values
+from errors import RunError, notice
 
 ARITHMETIC = "arithmetic"
 # The built-in task brings these, wherever a flag does not say otherwise.
@@ -49,7 +56,7 @@ class Options:
     pretrained_lora_path: str = _lora("", "start from this PEFT folder, Hub name, .safetensors, .bin or .pt file")
     freeze_prefix: bool = _lora(False, "keep the vision tower frozen, which it always is")
 
-    prompt_data: str = _data(ARITHMETIC, "a file, a folder, a Hub NAME[:CONFIG], or the built-in task")
+    prompt_data: str = _data(ARITHMETIC, "files, folders, Hub NAME[:CONFIG]s or the built-in task, by commas")
     prompt_split: str = _data("train", "split to train on")
     eval_data: tuple[str, ...] = _data((), "evaluation sets (default: the prompt data)")
     eval_split: str = _data("test", "split to evaluate on")
@@ -63,7 +70,9 @@ class Options:
     chat_template_kwargs: str = _data("", 'JSON for the template, such as {"enable_thinking": false}')
     reply_prefix: str = _data("", "text that every reply goes on from")
     prompt_data_probs: str = _data("", "how often each source of --prompt_data A,B is drawn, as 0.7,0.3")
-    eval_holdout: float | None = _data(None, "evaluate on this many training rows, or this share of them", above=0)
+    eval_holdout: float | None = _data(
+        None, "evaluate on this many rows of each source, or this share, and never train on them", above=0
+    )
     skip_bad_rows: bool = _data(False, "list the rows that cannot be read, and go on without them")
     max_samples: int | None = _data(None, "train on the first N rows only", at_least=1)
     max_eval_samples: int | None = _data(None, "evaluate on the first N rows of each set only", at_least=1)
@@ -75,7 +84,7 @@ class Options:
     rewards: tuple[str, ...] = _reward(
         (), "NAME[=WEIGHT] ..., where NAME is accuracy, format, brevity or FILE.py:FUNCTION (default: accuracy)"
     )
-    reward_workers: int = _reward(32, "replies scored at once, each in a thread", at_least=1)
+    reward_workers: int = _reward(32, "calls of rewards at once, each in a thread", at_least=1)
     reward_timeout: float = _reward(600.0, "most seconds for one call of a reward, tool or environment", above=0)
     brevity_chars: int = _reward(200, "brevity is 1 up to this many characters", at_least=0)
     overlong_buffer: bool = _reward(False, "DAPO's penalty, from 0 to -1 over the last tokens that a reply may use")
@@ -108,8 +117,10 @@ class Options:
     lr_scheduler: Literal["constant", "cosine"] = _update("constant", "the rate after warm-up")
     l2: float = _update(0.0, "AdamW's weight decay", at_least=0)
     max_norm: float = _update(1.0, "clip the gradient to this norm", above=0)
-    eps_clip: float = _update(0.2, "PPO clips the ratio to 1 - this and 1 + this", above=0, below=1)
-    eps_clip_high: float | None = _update(None, "an upper clip of its own, as in DAPO", above=0)
+    eps_clip: float = _update(0.2, "PPO clips the ratio to 1 - this, and by default to 1 + this", above=0, below=1)
+    eps_clip_high: float | None = _update(
+        None, "the upper clip, as in DAPO, and cispo's only one (default: --eps_clip)", above=0
+    )
     advantage_estimator: Literal["group_norm", "group_mean", "rloo", "reinforce_baseline"] = _update(
         "group_norm", "GRPO's, Dr. GRPO's, leave-one-out, or REINFORCE++'s with a baseline"
     )
@@ -153,9 +164,53 @@ class Options:
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
-    mode: Literal["train", "bench", "export"] = _mode("train", "bench scores a run's checkpoints; export merges one")
+    mode: Literal["train", "bench", "export"] = _mode(
+        "train", "bench scores a model or a run; export merges an adapter"
+    )
     checkpoint: str = _mode("", "best, a step or a folder: what bench scores and export merges")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
+
+    @classmethod
+    def given(cls, config: str | Path = "", **flags: Any) -> Self:
+        """What the command line makes of the same flags: `Options.given(lora_rank=16, rewards=["accuracy"])`."""
+        asked, saved = cls._checked(flags), {}
+        if config:
+            in_file = files.read(Path(config))
+            if files.is_from_a_run(in_file):
+                saved = in_file
+            else:
+                asked = files.overridden(cls._checked(in_file, f" in {config}"), asked)
+        mode = asked.get("mode", "train")
+        if mode != "train" and not saved:
+            saved = files.of_run(asked)
+            known = {option.name for option in fields(cls)}
+            saved = {name: value for name, value in saved.items() if name in known}  # a fork may have had more
+        saved.pop("versions", None)
+        saved = files.unresolved(cls._checked(saved, f" in {config}" if config else ""), asked)
+        chosen = files.overridden(saved if mode == "train" else files.inherited(saved, mode), asked)
+        opts = cls(**_following_defaults(chosen) | chosen)
+        for line in idle.notices(opts, asked):
+            notice(line)
+        return opts
+
+    @classmethod
+    def _checked(cls, flags: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+        """The flags under known names, each as its option's type. None asks for an option's default."""
+        options, flags = {option.name: option for option in fields(cls)}, peers.without_lightrfts(flags)
+        if "bf16" in flags:
+            flags.setdefault("dtype", "bf16" if values.switch("bf16", flags["bf16"]) else "fp32")
+            del flags["bf16"]
+        if unknown := [name for name in flags if name not in options]:
+            raise peers.unknown(unknown, options, place)
+        return {
+            name: options[name].default if value is None else values.convert(name, options[name].type, value)
+            for name, value in flags.items()
+        }
+
+    @property
+    def teacher_alone(self) -> bool:
+        """Whether a teacher is the run's only signal."""
+        return bool(self.teacher) and not (self.rewards or self.environment or self.overlong_buffer)
 
     def __post_init__(self) -> None:
         self._check_limits()
@@ -167,6 +222,7 @@ class Options:
         if not (self.max_steps or self.num_episodes):
             self.num_episodes = 1
         self._check_combinations()
+        self._check_engine()
 
     def _check_limits(self) -> None:
         for option in fields(self):
@@ -179,34 +235,63 @@ class Options:
                     )
 
     def _check_combinations(self) -> None:
-        replies, remote = self.rollout_batch_size * self.n_samples_per_prompt, bool(self.engine_url)
-        teacher_alone = self.teacher and not (self.rewards or self.environment or self.overlong_buffer)
-        refusals = {
-            "--n_samples_per_prompt is 1, but must be at least 2, since rewards are compared within a group "
-            "(1 is for a --teacher without rewards)": self.n_samples_per_prompt == 1 and not teacher_alone,
-            f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
-            "(--rollout_batch_size x --n_samples_per_prompt)": replies % (self.train_batch_size or replies),
-            "--overlong_buffer_len is more than --generate_max_len": (
-                self.overlong_buffer and (self.overlong_buffer_len or 0) > self.generate_max_len
-            ),
-            "an engine that sleeps cannot sample ahead: drop --enable_engine_sleep or --max_staleness": (
-                self.enable_engine_sleep and self.max_staleness
-            ),
-            "servers at --engine_url are not ours to put to sleep: drop --enable_engine_sleep": (
-                remote and self.enable_engine_sleep
-            ),
-            "servers at --engine_url share no memory or disk with the trainer: use --sync_method adapter": (
-                remote and self.sync_method != "adapter"
-            ),
-            "--engine_url names SGLang servers: drop --engine_type builtin": remote and self.engine_type == "builtin",
-            "--engine_url takes addresses such as http://host:30000": (
-                not all(url.startswith(("http://", "https://")) for url in self.engine_url)
-            ),
-            "--pretrained_lora_path would overwrite --init_lora_weights: drop one": (
-                self.pretrained_lora_path and self.init_lora_weights != "true"
-            ),
-            "--load_checkpoint needs the --save_path to look in": self.load_checkpoint and not self.save_path,
-        }
-        for message, refused in refusals.items():
-            if refused:
-                raise RunError(message)
+        training, replies = self.mode == "train", self.rollout_batch_size * self.n_samples_per_prompt
+        if training and self.n_samples_per_prompt == 1 and not self.teacher_alone:
+            raise RunError(
+                "--n_samples_per_prompt is 1, but must be at least 2, since rewards are compared within a group "
+                "(1 is for a --teacher without rewards)"
+            )
+        if training and self.dynamic_sampling and self.teacher_alone:
+            raise RunError("with no --rewards every group is tied: drop --dynamic_sampling")
+        if replies % (self.train_batch_size or replies):
+            raise RunError(
+                f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
+                "(--rollout_batch_size x --n_samples_per_prompt)"
+            )
+        if self.overlong_buffer and (self.overlong_buffer_len or 0) > self.generate_max_len:
+            raise RunError("--overlong_buffer_len is more than --generate_max_len")
+        if self.pretrained_lora_path and self.init_lora_weights != "true":
+            raise RunError("--pretrained_lora_path would overwrite --init_lora_weights: drop one")
+        if self.load_checkpoint and not self.save_path:
+            raise RunError("--load_checkpoint needs the --save_path to look in")
+        if training and self.checkpoint:
+            raise RunError(
+                "--checkpoint is for --mode bench and export: to train on, use --load_checkpoint or "
+                "--pretrained_lora_path"
+            )
+        if self.checkpoint and self.bench_latest:
+            raise RunError("--checkpoint and --bench_latest both choose what is scored: drop one")
+
+    def _check_engine(self) -> None:
+        if self.enable_engine_sleep and self.max_staleness:
+            raise RunError("an engine that sleeps cannot sample ahead: drop --enable_engine_sleep or --max_staleness")
+        if not self.engine_url:
+            return
+        if self.enable_engine_sleep:
+            raise RunError("servers at --engine_url are not ours to put to sleep: drop --enable_engine_sleep")
+        if self.sync_method != "adapter":
+            raise RunError(
+                "servers at --engine_url share no memory or disk with the trainer: use --sync_method adapter"
+            )
+        if self.engine_type == "builtin":
+            raise RunError("--engine_url names SGLang servers: drop --engine_type builtin")
+        if not all(url.startswith(("http://", "https://")) for url in self.engine_url):
+            raise RunError("--engine_url takes addresses such as http://host:30000")
+
+
+def _following_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that depend on other flags."""
+    defaults: dict[str, Any] = {}
+    if flags.get("prompt_data", ARITHMETIC) == ARITHMETIC and not flags.get("environment"):
+        defaults |= ARITHMETIC_DEFAULTS
+        if not flags.get("num_episodes"):
+            defaults["max_steps"] = ARITHMETIC_STEPS
+        if flags.get("system_prompt_file") or flags.get("chat_template") == "none":
+            del defaults["system_prompt"]
+        if flags.get("tools"):
+            del defaults["generate_max_len"]  # a call and its result need more room than a sum
+    if flags.get("max_staleness") or flags.get("engine_url"):
+        defaults["sync_method"] = "adapter"
+    if flags.get("use_gspo"):
+        defaults["loss_agg_mode"] = "seq-mean-token-mean"
+    return defaults

@@ -1,0 +1,115 @@
+"""Options from a file: `--config`, and those that bench and export inherit from a run."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from errors import RunError, notice
+
+_LARGEST = 2**20  # bytes of a file of options
+
+# Bench and export inherit a run's options, but not those that steer that one launch.
+_NOT_INHERITED = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "save_best", "use_wandb", "max_staleness"}
+_NOT_INHERITED |= {"enable_engine_sleep", "engine_tp_size", "engine_url"}
+
+# A flag overrides these options of a file too, since they would contradict it.
+_DISPLACES = {
+    "system_prompt": "system_prompt_file",
+    "system_prompt_file": "system_prompt",
+    "prompt_data": "prompt_data_probs",
+    "checkpoint": "bench_latest",
+    "bench_latest": "checkpoint",
+}
+
+
+def read(path: Path) -> dict[str, Any]:
+    """A JSON or YAML file of options by name."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
+            raise ValueError("it is larger than 1 MiB")
+        found = json.loads(data) if path.suffix.lower() == ".json" else _yaml(data)
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise RunError(f"cannot read the options in {path}: {reason}") from error
+    if not isinstance(found, dict):
+        raise RunError(f"{path} must hold options by name, such as `lora_rank: 16`")
+    return {str(name).removeprefix("--"): value for name, value in found.items()}
+
+
+def _yaml(data: bytes) -> Any:
+    """Single values stay the text that was typed, as on a command line: YAML would read `no` and `010` otherwise."""
+    import yaml
+
+    try:
+        typed, texts = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).replace(' in "<byte string>",', "")) from error
+    if not isinstance(typed, dict):
+        return {} if typed is None else typed
+    return {name: v if v is None or isinstance(v, dict) else texts.get(name, v) for name, v in typed.items()}
+
+
+def is_from_a_run(options: Mapping[str, Any]) -> bool:
+    return "versions" in options
+
+
+def overridden(options: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's options, with flags on top."""
+    displaced = {_DISPLACES[name] for name in _DISPLACES if flags.get(name) and flags[name] != options.get(name)}
+    return {name: value for name, value in options.items() if name not in displaced} | dict(flags)
+
+
+def unresolved(saved: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's options without the values that only followed from others, so that they follow the flags now."""
+    followed = {
+        "ckpt_path": saved.get("save_path"),  # which also lets a run's folder move
+        "lora_alpha": 2 * saved.get("lora_rank", 0),
+        "train_batch_size": saved.get("rollout_batch_size", 0) * saved.get("n_samples_per_prompt", 0),
+        "overlong_buffer_len": max(1, saved.get("generate_max_len", 0) // 5),
+        "num_episodes": None if saved.get("max_steps") else 1,
+        "sync_method": "adapter" if saved.get("max_staleness") or saved.get("engine_url") else "merged",
+        "loss_agg_mode": "seq-mean-token-mean" if saved.get("use_gspo") else "token-mean",
+    }
+    dropped = {name for name, value in followed.items() if saved.get(name) == value}
+    if flags.get("engine_url"):
+        dropped.add("engine_type")
+    if flags.get("mode", "train") == "train" and flags.get("save_path", saved.get("save_path")) != saved.get(
+        "save_path"
+    ):
+        dropped.add("ckpt_path")  # a new run must not write among the old one's checkpoints
+    return {name: value for name, value in saved.items() if name not in dropped}
+
+
+def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved options of the run that bench or export is pointed at; none for a model without a run."""
+    folder, checkpoint = flags.get("save_path"), flags.get("checkpoint")
+    if folder and (Path(folder) / "options.json").exists():
+        return read(Path(folder) / "options.json")
+    if checkpoint and Path(checkpoint).is_dir():
+        state, beside = Path(checkpoint) / "resume.json", Path(checkpoint).resolve().parent / "options.json"
+        saved = read(state).get("options") if state.exists() else None
+        saved = saved or (read(beside) if beside.exists() else {})
+        return {name: value for name, value in saved.items() if name not in ("save_path", "ckpt_path")}
+    if flags["mode"] == "export" and not checkpoint:
+        raise RunError(
+            "--mode export needs the --save_path of a run, or a folder as --checkpoint; "
+            f"there is no {Path(folder or '') / 'options.json'}"
+        )
+    if folder:
+        notice(f"{folder} holds no run's options.json, so only the flags count.")
+    return {}
+
+
+def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:
+    """Those of a run's options that hold for benching or exporting it."""
+    kept = {name: value for name, value in saved.items() if name not in _NOT_INHERITED}
+    if saved.get("engine_url"):
+        kept.pop("engine_type", None)
+    if saved.get("engine_url") or saved.get("max_staleness"):
+        kept.setdefault("sync_method", "adapter")  # the run's, although its reason is not inherited
+    if mode == "export":
+        kept["dtype"] = "fp32"  # unless asked: bf16 would round much of a small update away
+    return kept

@@ -1,0 +1,88 @@
+"""A value from the command line, a file or Python, as the type that its option declares."""
+
+import json
+import numbers
+import os
+import reprlib
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+from errors import RunError
+
+_SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_BY_COMMAS = ("prompt_data", "prompt_data_probs")  # text that lists several things
+_BY_SPACES = ("rewards", "tools", "engine_url")  # lists whose items hold no space, unless it is in a file's name
+_MOST_DIGITS = 30
+
+
+def convert(name: str, kind: Any, value: Any) -> Any:
+    """`value` as `kind`, the annotation of the option `name`."""
+    if get_origin(kind) is tuple:
+        return _texts(name, value)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise RunError(f"--{name}: invalid choice {reprlib.repr(value)} (choose from {', '.join(get_args(kind))})")
+        return value
+    if NoneType in get_args(kind):
+        return None if value is None else convert(name, get_args(kind)[0], value)
+    if kind is bool:
+        return wandb_switch(value) if name == "use_wandb" else switch(name, value)
+    return _text(name, value) if kind is str else _number(name, kind, value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, str | int) or str(value).lower() not in _SWITCH:
+        raise _refusal(name, value, "true or false, or nothing")
+    return _SWITCH[str(value).lower()]
+
+
+def wandb_switch(value: Any) -> bool:
+    """Any other word is an API key. It moves to the environment, so that nothing that logs options sees it."""
+    if isinstance(value, str) and value and value.lower() not in _SWITCH:
+        os.environ["WANDB_API_KEY"] = value
+        return True
+    return value != "" and switch("use_wandb", value)  # LightRFT's launchers turn W&B off with an empty key
+
+
+def _number(name: str, kind: type, value: Any) -> float:
+    wanted = "a whole number" if kind is int else "a number"
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise _refusal(name, value, wanted)
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        raise _refusal(name, value, wanted) from None
+    if kind is float and not number.is_snan():
+        return float(number)
+    if not number.is_finite() or number.adjusted() > _MOST_DIGITS or number != int(number):
+        raise _refusal(name, value, wanted)
+    return int(number)
+
+
+def _text(name: str, value: Any) -> str:
+    if name in _BY_COMMAS and isinstance(value, list | tuple):
+        return ",".join(_text(f"{name}'s item", item) for item in value)
+    if name == "chat_template_kwargs" and isinstance(value, Mapping):
+        return json.dumps(value, default=str)
+    if name == "init_lora_weights" and isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | numbers.Real):
+        raise _refusal(name, value, "FILE.py:NAME" if callable(value) else "text")
+    return str(value)
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    if name == "rewards" and isinstance(value, Mapping):
+        return tuple(f"{_text(name, reward)}={_text(name, weight)}" for reward, weight in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_text(name, item) for item in value)
+    text = _text(name, value)
+    if name in _BY_SPACES and not os.path.isfile(text.rpartition(":")[0]):
+        return tuple(text.split())
+    return (text,)
+
+
+def _refusal(name: str, value: Any, wanted: str) -> RunError:
+    return RunError(f"--{name} is {reprlib.repr(value)}, but takes {wanted}")
