@@ -99,7 +99,12 @@ def plain_model(model, checkpoint=None):
 
 
 def plain_logprobs(model, reply, temperature=1.0, pixels=None):
-    """`pixels` is the processor's whole output for the prompt."""
+    whole = plain_distributions(model, reply, temperature, pixels)
+    return whole.gather(1, torch.tensor(reply["response_ids"])[:, None])[:, 0]
+
+
+def plain_distributions(model, reply, temperature=1.0, pixels=None):
+    """Log-probs of the whole vocabulary before each token of the reply. `pixels` is the processor's whole output for the prompt."""
     ids, start = torch.tensor([reply["prompt_ids"] + reply["response_ids"]]), len(reply["prompt_ids"])
     inputs = dict(pixels or {}) | {"input_ids": ids.clone(), "attention_mask": torch.ones_like(ids)}
     if pixels:
@@ -109,7 +114,7 @@ def plain_logprobs(model, reply, temperature=1.0, pixels=None):
         inputs[types] = torch.nn.functional.pad(inputs[types], (0, ids.shape[1] - start))
     with model.get_input_embeddings().register_forward_pre_hook(lambda module, given: (ids,)):
         logits = model(**inputs).logits[0, start - 1 : -1]
-    return (logits / temperature).log_softmax(-1).gather(1, ids[0, start:, None])[:, 0]
+    return (logits / temperature).log_softmax(-1)
 
 
 @torch.no_grad()

@@ -108,3 +108,13 @@ def test_a_warm_start_that_does_not_fit_is_refused(llama, trained):
         lora.warm_start(model, str(trained / "part.safetensors"))
     with pytest.raises(LoraError, match="cannot read an adapter"):
         lora.warm_start(model, str(trained / "missing.pt"))
+
+
+def test_a_dora_adapter_is_refused_with_advice_that_works(llama, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", use_dora=True)
+    dora = peft.get_peft_model(plain_model(llama), config)
+    dora.save_pretrained(tmp_path / "dora")
+    with pytest.raises(LoraError, match="is a DoRA adapter.*merge_and_unload"):
+        run(llama, tmp_path / "run", f"--pretrained_lora_path {tmp_path}/dora")
+    dora.merge_and_unload().save_pretrained(shutil.copytree(llama, tmp_path / "merged"))
+    assert len(metrics(run(tmp_path / "merged", tmp_path / "run", "--max_steps 1"))) == 1

@@ -24,6 +24,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import grpo
 import rewards
 from options import Options
+from trainer import Trainer
 
 
 def loss(logp, old, advantage, sampled=None, reference=None, lengths=None, **options):
@@ -60,6 +61,12 @@ def test_ppo_clips_only_where_the_update_would_gain():
     assert loss(logp, [0.0] * 5, [1.0, -1, 1, -1, 1], eps_clip_high=0.28)[0] == pytest.approx(
         [-1.28, 1.5, -0.5, 0.8, -1.25]
     )
+
+
+def test_cispo_caps_the_weight_and_keeps_every_gradient():
+    logp = [math.log(ratio) - 1 for ratio in (1.5, 1.5, 0.5, 1.25)]
+    _, grad, logged = loss(logp, [-1.0] * 4, [1.0, -1, -1, 2], policy_loss="cispo", eps_clip_high=0.3)
+    assert grad == pytest.approx([-1.3, 1.3, 0.5, -2.5]) and logged["actor/clip_frac"].tolist() == [1, 1, 0, 0]
 
 
 def test_the_importance_weight_is_capped_at_two():
@@ -131,6 +138,18 @@ def test_several_updates_with_kl_equal_a_plain_training_loop(llama, tmp_path):
             optimizer.zero_grad()
     assert_close(adapter(out), weights)
     assert metrics(out)[-1]["actor/clip_frac"] > 0 and metrics(out)[-1]["actor/kl"] > 0
+
+
+def test_old_log_probs_cost_a_pass_only_after_the_first_update_and_none_from_the_engine(llama, tmp_path, monkeypatch):
+    real, scored = Trainer._logprobs, []
+    monkeypatch.setattr(Trainer, "_logprobs", lambda trainer, batch: scored.append(batch) or real(trainer, batch))
+    more = f"{ONE_GRADIENT} --train_batch_size 4 --max_epochs 2"
+    own = run(llama, tmp_path / "own", more)
+    assert sum(len(batch.replies) for batch in scored) == 8
+    scored.clear()
+    from_engine = run(llama, tmp_path / "engine", f"{more} --old_from_engine")
+    assert not scored and metrics(from_engine)[0]["actor/clip_frac"] > 0
+    assert_close(adapter(from_engine), adapter(own), 1e-3)
 
 
 def test_a_step_without_gradient_leaves_weights_and_moments_alone(llama, tmp_path):

@@ -5,9 +5,10 @@ import pytest
 import tiny
 import torch
 import transformers
-from support import replies, run
+from support import plain_model, replies, run, worst_gap
 
-from _lora_grpo.builtin import draw
+from _lora_grpo.builtin import decoding, draw
+from _lora_grpo.builtin.shared_batch import SharedBatch
 from engine import Sampling
 
 
@@ -20,6 +21,40 @@ def test_draws_follow_the_distribution_and_report_it_before_the_cut(top_p, wante
     tokens, logp = draw.tokens(logits, generators, Sampling(1, 1, 0.6, top_p))
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(wanted, abs=0.02)
     assert logp.exp().tolist() == pytest.approx([p[places.index(token)].item() for token in tokens], rel=1e-5)
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 0.999])
+def test_the_nucleus_is_that_of_a_full_sort_for_peaked_and_flat_rows(top_p):
+    noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    p = (noise * torch.tensor([0.1, 2, 4, 9])[:, None]).softmax(-1)
+    ordered = p.sort(descending=True).values
+    assert (p >= draw._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(1).tolist()
+
+
+def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(llama, tmp_path):
+    more = "--max_steps 1 --rollout_batch_size 12"
+    free = replies(run(llama, tmp_path / "free", more), 1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    pairs = [tokenizer.decode(reply["response_ids"][1:3]) for reply in free if len(reply["response_ids"]) > 4]
+    stop = next(pair for pair in pairs if pair.isascii() and pair.isalnum())
+    stopped = replies(run(llama, tmp_path / "stopped", f"{more} --stop never {stop}"), 1)
+    for whole, reply in zip(free, stopped, strict=True):
+        ids = whole["response_ids"]
+        end = next((n for n in range(len(ids)) if stop in tokenizer.decode(ids[:n])), len(ids))
+        assert reply["response_ids"] == ids[:end] and reply["finished"] == (end < len(ids) or whole["finished"])
+    assert free != stopped
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
+def test_waiting_prompts_refill_the_batch_and_change_no_reply(model, family, tmp_path, monkeypatch):
+    more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
+    together = replies(run(model(family), tmp_path / "together", more), 1)
+    join, running = SharedBatch.join, []
+    monkeypatch.setattr(decoding, "_CPU_ROWS", 6)
+    monkeypatch.setattr(SharedBatch, "join", lambda batch, new: running.append(len(batch._prompts)) or join(batch, new))
+    refilled = replies(run(model(family), tmp_path / "refilled", more), 1)
+    assert max(running) > 0 and [r["response_ids"] for r in refilled] == [r["response_ids"] for r in together]
+    assert worst_gap(plain_model(model(family)), refilled) < 1e-4
 
 
 def test_replies_end_at_any_stop_id_and_keep_the_sampled_tokens(llama, tmp_path):

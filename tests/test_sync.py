@@ -43,10 +43,12 @@ def test_a_hundred_merges_in_small_buckets_leave_a_bf16_base_untouched(llama, tm
         assert len(sizes) > 100 and max(sizes) <= 20000
 
 
-def test_kept_shows_that_bf16_rounds_a_small_update_away(llama, tmp_path):
+def test_kept_shows_that_bf16_rounds_a_small_update_away(llama, tmp_path, capsys):
     more = "--bf16 --max_steps 1 --actor_learning_rate"
     small, large = (metrics(run(llama, tmp_path / rate, f"{more} {rate}"))[0]["sync/kept"] for rate in ("1e-6", "1e-2"))
     assert small < 0.1 and large == pytest.approx(1, abs=0.05)
+    run(llama, tmp_path / "longer", f"{more} 1e-6 --max_steps 3")
+    assert capsys.readouterr().out.count("Use --sync_method adapter") == 2  # once in each run that loses much
 
 
 def test_a_sync_that_changes_nothing_is_caught_before_the_first_step(llama, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import tiny
 from support import (
     ONE_GRADIENT,
     adapter,
@@ -17,9 +18,11 @@ from support import (
     stored,
     write_lines,
 )
+from test_models import long_beginnings
 from test_vision import picture_task, processor_output
 
 INITS = ["true", "False", "gaussian", "orthogonal", "OLoRA", "pissa", "pissa_niter_3", "eva", "corda", "loftq"]
+FAMILIES = ["sliding", "lfm2", "qwen3_moe", "gpt_oss", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"]
 SAME_RUN = "--use_kl_loss --train_batch_size 6 --eval_steps 2 --max_eval_samples 5 --eval_n_samples 4"
 
 
@@ -40,8 +43,11 @@ def out(tmp_path_factory, model, llama):
         "ahead": "--max_staleness 2 --max_steps 6",
     }
     jobs = {name: flags(llama, out / name, extra) for name, extra in more.items()}
-    jobs["sliding"] = flags(model("sliding"), out / "sliding", ONE_GRADIENT)
-    jobs["vision"] = flags(model("qwen3_vl"), out / "vision", f"{ONE_GRADIENT} --prompt_data {picture_task(out)}")
+    for family in FAMILIES:
+        data = picture_task(out) if family in tiny.VISION_FAMILIES else long_beginnings(out)
+        jobs[family] = flags(model(family), out / family, f"{ONE_GRADIENT} --prompt_data {data}")
+    for family in ("qwen3_5_moe", "gemma4"):  # the second rank has only a filler, of one token
+        jobs[f"{family} idle"] = flags(model(family), out / f"{family}_idle", more["one"])
     for init in INITS:
         more = f"--init_lora_weights {init} --use_kl_loss"
         jobs[init] = flags(llama, out / init, more)
@@ -68,8 +74,14 @@ def test_two_ranks_resume_on_one(out, llama, tmp_path):
 def test_uneven_work_gives_the_plain_gradient(out, llama, model):
     assert_plain_gradient(llama, out / "five")
     assert_plain_gradient(llama, out / "one", per_reply=True)  # the second rank has nothing to do
-    assert_plain_gradient(model("sliding"), out / "sliding")
-    assert_plain_gradient(model("qwen3_vl"), out / "vision", processor_output(model("qwen3_vl"), out))
+    for family in ("qwen3_5_moe", "gemma4"):  # and so most of its experts get no token
+        assert_plain_gradient(model(family), out / f"{family}_idle", per_reply=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_plain_gradient(out, model, family):
+    pixels = processor_output(model(family), out) if family in tiny.VISION_FAMILIES else lambda reply: None
+    assert_plain_gradient(model(family), out / family, pixels)
 
 
 def test_bf16_with_tied_embeddings_trains_an_fp32_adapter(out, llama):

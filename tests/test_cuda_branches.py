@@ -1,0 +1,195 @@
+"""The trainer's and the built-in engine's CUDA code, without a GPU.
+
+Fake CUDA tensors check shapes, dtypes and devices. Values are checked by running the same code on the CPU, with
+FlashAttention's documented result in place of its kernel.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ONE_GRADIENT, assert_plain_gradient, flags, run
+from test_vision import picture_task, processor_output
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cli
+import lora
+import models
+import packing
+import ranks
+import startup
+from _lora_grpo.builtin import decoding, draw
+from _lora_grpo.builtin.shared_batch import SharedBatch
+from _lora_grpo.layers import attention, patches, paths
+from _lora_grpo.layers.attention import Rule
+from _lora_grpo.layers.head import Head
+from _lora_grpo.layers.tree import Tree
+from engine import Group, Reply, Sampling
+from options import Options
+from prompts import Prompt
+
+CUDA = torch.device("cuda", 0)
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        first = output[0] if isinstance(output, tuple | list) else output
+        if isinstance(first, torch.Tensor) and not first.is_cpu:
+            self.calls[function.overloadpacket.__name__] += 1
+        return output
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    device = torch.device(getattr(request, "param", CUDA))
+    monkeypatch.setattr(ranks, "device", lambda: device)
+    monkeypatch.setattr(ranks, "rank", lambda: 0)
+    monkeypatch.setattr(ranks, "size", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    return device
+
+
+def prompt(number, length=150):
+    ids = [*range(length), *[number] * (3 + number)]
+    return Prompt(number, "", "", ids, ids, [], "", {})
+
+
+def groups(count):
+    lengths = [2 + number % 5 for number in range(count)]
+    replies = [Reply([7] * n, [0.0] * n, True, token_advantages=[1.0] * n) for n in lengths]
+    return [Group(prompt(1), replies[::2]), Group(prompt(2), replies[1::2])]
+
+
+def moved(model, device):
+    for module in model.modules():
+        for name, weight in module._parameters.items():
+            if weight is not None:
+                data = torch.empty(weight.shape, dtype=model.config.dtype, device=device)
+                module._parameters[name] = torch.nn.Parameter(data, weight.requires_grad)
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = torch.empty(buffer.shape, dtype=buffer.dtype, device=device)
+    return model
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "meta"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "dtype", "kernel"),
+    [("qwen2", "bf16", True), ("sliding", "bf16", True), ("qwen3_5_moe", "bf16", True), ("gemma4", "bf16", True)]
+    + [("qwen2", "fp32", False), ("gpt_oss", "bf16", False), ("gemma2", "bf16", False)],
+)
+def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device, family, dtype, kernel):
+    opts = Options(pretrain=str(model(family)), dtype=dtype)
+    base = models.describe(opts)
+    policy = base.weights()
+    lora.inject(policy, lora.Settings(rank=4))
+    patches.for_training(policy.eval(), patches.Overlay(), False)
+    patches.share(policy)
+    calls = []
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        moved(policy, device)
+        for count in (4, 40):
+            ((batch,),) = packing.plan(groups(count), base, replace(opts, train_batch_size=None))
+            with Counting() as counting:
+                logp, entropy = paths.of(base).logprobs(policy, batch, 0.7, True)
+            calls.append(counting.calls)
+            assert logp.shape == entropy.shape == batch.advantage.shape and logp.dtype == torch.float32
+            if device.type == "meta":  # autograd asks the driver about any CUDA tensor, a fake one too
+                (logp * batch.advantage + entropy).sum().backward()
+                assert all(half.grad.shape == half.shape for half in lora.parameters(policy).values())
+    assert calls[0] == calls[1] and bool(calls[0]["_flash_attention_forward"]) == kernel
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "gpt_oss", "gemma4"])
+def test_the_engine_decodes_pauses_and_rejoins(model, device, family):
+    base = models.describe(Options(pretrain=str(model(family)), dtype="bf16"))
+    served = base.weights()
+    patches.share(served)
+    patches.for_sampling(served, patches.Overlay())
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        batch = SharedBatch(moved(served, device), base, [prompt(1), prompt(2)], Sampling(3, 9), True)
+        assert batch.most_rows(2**30) > 1000
+        batch.join([0, 1])
+        logits = batch.step(torch.zeros(6, dtype=torch.long, device=device))
+        paused = batch.pause(1)
+        batch.keep([0, 4, 2, 3])
+        batch.rejoin([paused], [[5, 6, 7]])
+        logits = batch.step(torch.zeros(5, dtype=torch.long, device=device))
+        generators = [decoding.np.random.default_rng(0)] * 5
+        tokens, logp = draw.tokens(logits, generators, Sampling(1, 1))
+    assert (logits.shape, logits.dtype, tokens.device, logp.shape) == ((5, 272), torch.float32, device, (5,))
+
+
+def test_the_engines_batch_is_sized_by_the_cards_memory(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 2**30))
+    assert decoding._limits() == (512, 20 * 2**30)
+
+
+def test_scores_are_fp32_and_the_heads_slices_fit_the_tensor_cores(device):
+    with FakeTensorMode():
+        x = torch.empty(3, 2, 5, 16, dtype=torch.bfloat16, device=device)
+        assert attention.scores(x, x, Rule(0.25)).dtype == torch.float32
+        head = Head(torch.nn.Linear(3584, 152064, bias=False, dtype=torch.bfloat16, device=device))
+        hidden = torch.empty(4001, 3584, dtype=torch.bfloat16, device=device)
+        widths = [len(rows) for _, rows, _, _ in head.slices(hidden, 1.0)]
+    assert len(widths) > 1 and sum(widths) == 152064 and not any(width % 256 for width in widths)
+
+
+def test_bf16_scores_are_not_rounded_to_bf16():
+    query, key = (3 * torch.randn(2, 1, 8, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
+    wanted = (query.double() @ key.double().mT / 8).float()
+    torch.testing.assert_close(attention.scores(query, key, Rule(1 / 8)), wanted, rtol=0, atol=1e-4)
+
+
+def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):
+    for more, resting in (("--adam_offload", "cpu"), ("", "cuda")):
+        with startup.start(cli.parse(flags(llama, tmp_path / resting, more))) as started, monkeypatch.context() as patch:
+            trainer, seen = started.trainer, []
+            patch.setattr(ranks, "device", lambda: CUDA)
+            with FakeTensorMode():
+                state = {name: torch.empty(4, device=CUDA) for name in ("exp_avg", "exp_avg_sq")}
+                trainer.optimizer.state[next(iter(trainer.policy.adapter.values()))] = state
+                for step in (1, 2):
+                    with trainer.training(step, 2, {}):
+                        seen += [moment.device.type for moment in state.values()]
+                        trainer._norms.append(0.0)
+                    seen += [moment.device.type for moment in state.values()]
+        assert seen == ["cuda", "cuda", resting, resting] * 2
+
+
+def flash_as_documented(query, key, value, queries, keys, rule):
+    """Sequence by sequence; the causal mask and the window are aligned to the last key."""
+    outputs = []
+    for (q0, q1), (k0, k1) in zip(pairwise(queries.bounds.tolist()), pairwise(keys.bounds.tolist()), strict=True):
+        assert q1 - q0 <= queries.longest and k1 - k0 <= keys.longest
+        behind = torch.arange(q0 - q1, 0)[:, None] - torch.arange(k0 - k1, 0)
+        mask = (behind >= 0) & (behind < (rule.window or k1))
+        q, k, v = (x.transpose(0, 1) for x in (query[q0:q1], key[k0:k1], value[k0:k1]))
+        output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [("qwen2_5_vl", "_all_at_once"), ("sliding", "_all_at_once"), ("gemma3", "_level_by_level")]
+    + [("gpt_oss", "_level_by_level"), ("gemma2", "_level_by_level")],
+)
+def test_the_gpus_layouts_give_the_plain_gradient(model, family, way, tmp_path, monkeypatch):
+    def as_on_a_gpu(tree, *tensors_and_rule):
+        *tensors, rule = tensors_and_rule
+        return getattr(tree, way)(*(x[0].transpose(0, 1) for x in tensors), rule)[None]
+
+    monkeypatch.setattr(Tree, "_segment_by_segment", as_on_a_gpu)
+    monkeypatch.setattr(attention, "flash", flash_as_documented)
+    sees = family in ("qwen2_5_vl", "gemma3")
+    out = run(model(family), tmp_path, ONE_GRADIENT + (f" --prompt_data {picture_task(tmp_path)}" if sees else ""))
+    assert_plain_gradient(model(family), out, processor_output(model(family), tmp_path) if sees else lambda reply: None)
