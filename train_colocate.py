@@ -6,6 +6,7 @@ Each step samples a group of replies for each prompt, scores them, and moves the
 those that beat their group. `grpo.py` has the objective, and says where it departs from the paper.
 """
 
+import _lora_grpo  # noqa: F401  (first, so that a user's own cli.py or rewards.py cannot take the place of ours)
 import cli
 from errors import reported_once
 

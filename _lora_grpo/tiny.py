@@ -139,10 +139,10 @@ def _gemma(family: str) -> tuple[Any, Any]:
     unused = dict(audio_token="<|video_pad|>", boa_token="<global-img>", eoa_token="<end_of_utterance>")
     tokenizer = _tokenizer(marks["image_token"], **marks, **unused)
     ids = dict(boi_token_id=START, eoi_token_id=STOP, image_token_id=IMAGE)
-    vision = _TOWER | dict(num_key_value_heads=2, head_dim=16, patch_size=4, pooling_kernel_size=1)
+    vision = _TOWER | dict(num_key_value_heads=2, head_dim=16, patch_size=4, pooling_kernel_size=2)
     vision |= dict(position_embedding_size=64, initializer_range=0.1)
     config = T.Gemma4Config(text_config=TEXT | _WINDOWED | _GEMMA4, vision_config=vision, **ids)
-    pixels = T.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=1, max_soft_tokens=70)
+    pixels = T.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
     parts = T.Gemma4AudioFeatureExtractor(), pixels, tokenizer, T.Gemma4VideoProcessor()
     return config, T.Gemma4Processor(*parts, chat_template=tokenizer.chat_template)
 

@@ -15,15 +15,24 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 _ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(_ROOT))
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-_REPLIES, _RANK, _TILE = 8, 64, 512
+_RANK, _TILE = 64, 512
+# Random models with SmolLM2-135M's width and tokenizer, and about as many parameters at work on a token.
+_RANDOM: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": dict(num_hidden_layers=24, linear_num_key_heads=9, linear_num_value_heads=9)
+    | dict(linear_key_head_dim=64, linear_value_head_dim=64),
+    "qwen3_moe": dict(num_hidden_layers=30, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=384),
+}
+_SMOL: dict[str, Any] = dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, tie_word_embeddings=True)
+_SMOL |= dict(num_attention_heads=9, num_key_value_heads=3, head_dim=64, bos_token_id=1, eos_token_id=2, pad_token_id=2)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class _Work:
     model: str = _TEXT
     natural: bool = False  # replies end when the model ends them
     examples: int = 0  # worked problems before the question
+    replies: int = 8
 
 
 _WORKS = {
@@ -42,7 +52,21 @@ _WORKS = {
     "natural": _Work(2, 256, 4, natural=True),
     "long_prompt": _Work(1, 64, 1, examples=5),
     "long_reply": _Work(2, 512, 2),
+    "few_shot": _Work(8, 16, 1, examples=5, replies=4),
+    "qwen3_5": _Work(4, 64, 8, "qwen3_5_text"),
+    "qwen3_moe": _Work(4, 64, 8, "qwen3_moe"),
 }
+
+
+def _random_model(family: str, folder: Path) -> str:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SMOL, **_RANDOM[family])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(_TEXT).save_pretrained(folder)
+    return str(folder)
 
 
 def _reward(response: str, answer: str = "", row: Any = None) -> float:
@@ -70,10 +94,12 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
             row["image"] = "data:image/png;base64," + base64.b64encode(row["image"]).decode()
     (folder / "data.json").write_text(json.dumps(rows))
     flags = f"""--pretrain {work.model} --prompt_data {folder}/data.json --save_path {folder}/run --no_shuffle
-        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {_REPLIES} --actor_learning_rate 1e-6
+        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {work.replies} --actor_learning_rate 1e-6
         --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.warmup + args.steps}
         --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
         {"" if work.natural else "--ignore_eos"} {args.flags}"""
+    from safetensors.torch import load_file
+
     import cli
     import train_colocate
 
@@ -85,6 +111,9 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
         "prompt": fmean(len(reply["prompt_ids"]) for reply in last),
         "reply": fmean(step["rollout/response_len"] for step in steps[args.warmup :]),
         "steps": steps,
+        "trained": sum(
+            half.numel() for half in load_file(folder / "run/final_ckpt/adapter_model.safetensors").values()
+        ),
     }
 
 
@@ -123,9 +152,10 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         bf16=args.dtype == "bf16",
         model_init_kwargs={"dtype": torch.bfloat16 if args.dtype == "bf16" else torch.float32},
         gradient_checkpointing=False,  # on by default, and slower
-        num_generations=_REPLIES,
+        num_generations=work.replies,
+        use_transformers_continuous_batching=args.trl_continuous,
         per_device_train_batch_size=micro,
-        gradient_accumulation_steps=work.prompts * _REPLIES // micro,
+        gradient_accumulation_steps=work.prompts * work.replies // micro,
         max_completion_length=work.tokens,
         generation_kwargs=None if work.natural else {"min_new_tokens": work.tokens},
         max_steps=args.warmup + args.steps,
@@ -134,14 +164,18 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         save_strategy="no",
         report_to="none",
     )
-    layers = r".*(text_model|^model)\.layers\..*_proj"  # the language model's linear layers, as ours
+    # The same layers as ours. `_compare` checks that both sides train as many parameters.
+    layers: dict[str, Any] = {"target_modules": r".*(text_model|^model)\.layers\..*_proj(_\w+)?"}
+    if hasattr(transformers.AutoConfig.from_pretrained(work.model), "num_experts_per_tok"):
+        layers["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        layers["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     trainer = trl.GRPOTrainer(
         model=work.model,
         args=config,
         processing_class=processor,
         train_dataset=datasets.Dataset.from_list(rows * (args.warmup + args.steps)),
         reward_funcs=lambda completions, **_: [_reward(chat[0]["content"]) for chat in completions],
-        peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules=layers),
+        peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, **layers),
         callbacks=[Clock()],
     )
     trainer.train()
@@ -174,8 +208,10 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     base = text.num_hidden_layers * sum(a * b for a, b in shapes)
     adapter = text.num_hidden_layers * _RANK * sum(a + b for a, b in shapes)
     # Every weight is used to sample, in the forward pass and in the backward pass; an adapter also gets a gradient.
-    products = (prompt + _REPLIES * reply) * 3 * (base + adapter) + _REPLIES * reply * 3 * width * text.vocab_size
-    pairs = prompt**2 / 2 + _REPLIES * reply * (prompt + reply / 2)
+    products = (prompt + work.replies * reply) * 3 * (
+        base + adapter
+    ) + work.replies * reply * 3 * width * text.vocab_size
+    pairs = prompt**2 / 2 + work.replies * reply * (prompt + reply / 2)
     products += pairs * text.num_hidden_layers * width * 8  # attention: 2 to sample, 2 forward, 4 backward
     if work.model == _VISION:
         tower, patches = config.vision_config, (_TILE // config.vision_config.patch_size) ** 2
@@ -198,16 +234,16 @@ def _pin_to_cores() -> None:
     engines, trainers = ({core} for core in sorted(os.sched_getaffinity(0))[:2])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, trainers)
-    from _lora_grpo.sglang import server as _sglang_server
+    from _lora_grpo.sglang.process import OwnServer
 
-    start = _sglang_server.OwnServer.__init__
+    start = OwnServer.__init__
 
     def start_elsewhere(*args: Any) -> None:
         os.sched_setaffinity(0, engines)  # a child inherits it
         start(*args)
         os.sched_setaffinity(0, trainers)
 
-    _sglang_server.OwnServer.__init__ = start_elsewhere  # type: ignore[method-assign, assignment]
+    OwnServer.__init__ = start_elsewhere  # type: ignore[method-assign, assignment]
 
 
 def _do_job(args: argparse.Namespace) -> None:
@@ -219,27 +255,67 @@ def _do_job(args: argparse.Namespace) -> None:
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result["bytes"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-    if args.side == "ours":
+    # `_limit` knows Llama's products, and no beginning that several prompts share.
+    if args.side == "ours" and work.model in (_TEXT, _VISION) and not (work.examples and work.prompts > 1):
         result["limit"] = _limit(work, result["prompt"], result["reply"], args.dtype)
     (folder / "result.json").write_text(json.dumps(result))
 
 
 def _compare(name: str, args: argparse.Namespace) -> None:
-    ours, theirs = _measure("ours", name, args), _measure("trl", name, args)
-    print(f"{name}: {_WORKS[name].prompts} prompts of {ours['prompt']:.0f} tokens, {_REPLIES} replies each")
+    work = _WORKS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        change = {"model": _random_model(work.model, Path(folder))} if work.model in _RANDOM else {}
+        runs = [[_measure(side, name, args, change=change) for side in ("ours", "trl")] for _ in range(args.runs)]
+    ours, theirs = (_medians(results) for results in zip(*runs, strict=True))
+    if ours["trained"] != theirs["trained"]:
+        sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and TRL {theirs['trained']:,}")
+    print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
     for side, result in (("lora-grpo", ours), ("TRL", theirs)):
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
         print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply")
-    speed, memory, limit = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"], ours["limit"]
-    print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory")
-    print(f"  the matrix products alone ({limit:.1f} s) would allow {theirs['seconds'] / limit:.1f} times")
+    speed, memory = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"]
+    print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory", flush=True)
+    if limit := ours.get("limit"):
+        print(f"  the matrix products alone ({limit:.1f} s) would allow {theirs['seconds'] / limit:.1f} times")
+    if name == "few_shot":
+        bare = _measure("ours", name, args, change={"examples": 0})
+        print(f"  {ours['seconds'] / bare['seconds']:.2f} times as long as without the worked problems")
+
+
+def _medians(results: Sequence[dict[str, Any]]) -> dict[str, float]:
+    return {key: median(result[key] for result in results) for key in results[0] if key != "steps"}
 
 
 def _scaling(args: argparse.Namespace) -> None:
     small, large = (_measure("ours", "gsm8k", args, change={"prompts": prompts}) for prompts in (4, 40))
-    tokens = 10 * (large["prompt"] + _REPLIES * large["reply"]) / (small["prompt"] + _REPLIES * small["reply"])
+    few, many = (result["prompt"] + _WORKS["gsm8k"].replies * result["reply"] for result in (small, large))
     seconds, memory = large["seconds"] / small["seconds"], large["bytes"] / small["bytes"]
-    print(f"scaling: 40 prompts against 4: tokens x {tokens:.1f}, time x {seconds:.1f}, memory x {memory:.2f}")
+    print(f"scaling: 40 prompts against 4: tokens x {10 * many / few:.1f}, time x {seconds:.1f}, memory x {memory:.2f}")
+
+
+def _planning(args: argparse.Namespace) -> None:
+    """One rank's time to plan 1,024 prompts with 16 replies of up to 2,048 tokens."""
+    import random
+    from types import SimpleNamespace
+    from unittest.mock import patch
+
+    import packing
+    from engine import Group, Reply
+    from options import Options
+    from prompts import Prompt
+
+    rng, groups = random.Random(0), []
+    for number in range(1024):
+        ids = [*range(100), *rng.choices(range(1000), k=rng.randint(50, 900))]
+        lengths = [rng.randint(1, 2048) for _ in range(16)]
+        replies = [Reply([1] * n, [0.0] * n, True, token_advantages=[1.0] * n) for n in lengths]
+        groups.append(Group(Prompt(number, "", "", ids, ids, [], "", {}), replies))
+    base: Any = SimpleNamespace(shares_prompts=True, image_token=None)
+    for size in (1, 64):
+        with patch("ranks.rank", return_value=0), patch("ranks.size", return_value=size):
+            began = time.perf_counter()
+            packing.plan(groups, base, Options(rollout_batch_size=1024, n_samples_per_prompt=16))
+            print(f"planning: {time.perf_counter() - began:.2f} s for {size} ranks")
 
 
 def _overlap(args: argparse.Namespace) -> None:
@@ -264,13 +340,16 @@ def _overlap(args: argparse.Namespace) -> None:
 
 
 def _main() -> None:
-    names = [*_WORKS, "scaling", "overlap"]
+    others = {"scaling": _scaling, "planning": _planning, "overlap": _overlap}
+    names = [*_WORKS, *others]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="Hub name or folder")
     parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
+    parser.add_argument("--runs", type=int, default=1, help="of each side, in turn; the medians are printed")
+    parser.add_argument("--trl_continuous", action="store_true", help="TRL samples with continuous batching")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--trl_micro_batch", type=int, help="try TRL with another number of replies a pass")
     parser.add_argument("--flags", default="--engine_type builtin", help="more flags for this recipe")
@@ -285,7 +364,7 @@ def _main() -> None:
         if name in _WORKS:
             _compare(name, args)
         else:
-            (_scaling if name == "scaling" else _overlap)(args)
+            others[name](args)
 
 
 if __name__ == "__main__":

@@ -151,7 +151,10 @@ def test_bf16_scores_are_not_rounded_to_bf16():
 
 def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):
     for more, resting in (("--adam_offload", "cpu"), ("", "cuda")):
-        with startup.start(cli.parse(flags(llama, tmp_path / resting, more))) as started, monkeypatch.context() as patch:
+        with (
+            startup.start(cli.parse(flags(llama, tmp_path / resting, more))) as started,
+            monkeypatch.context() as patch,
+        ):
             trainer, seen = started.trainer, []
             patch.setattr(ranks, "device", lambda: CUDA)
             with FakeTensorMode():

@@ -114,7 +114,8 @@ def test_experts_reach_the_engine(model, family, method, tmp_path):
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
 def test_experts_resume_export_and_warm_start(model, family, tmp_path, capsys):
     whole = run(model(family), tmp_path / "whole", "--max_steps 2")
-    assert "experts.gate_up_proj, experts.down_proj" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "experts.gate_up_proj" in printed and "experts.down_proj" in printed
     assert not [name for name in adapter(whole) if ".gate." in name or "router" in name or "expert_gate" in name]
     out = run(model(family), tmp_path / "run", "--max_steps 1")
     assert_close(adapter(run(model(family), out, "--max_steps 2 --load_checkpoint")), adapter(whole), 0)

@@ -28,7 +28,9 @@ def test_the_nucleus_is_that_of_a_full_sort_for_peaked_and_flat_rows(top_p):
     noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     p = (noise * torch.tensor([0.1, 2, 4, 9])[:, None]).softmax(-1)
     ordered = p.sort(descending=True).values
-    assert (p >= draw._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(1).tolist()
+    assert (p >= draw._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(
+        1
+    ).tolist()
 
 
 def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(llama, tmp_path):
