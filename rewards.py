@@ -29,8 +29,7 @@ _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 
 def accuracy(response: str, answer: str, row: Row) -> float:
     """1 if the reply's one final answer equals the gold answer."""
-    given = answers.extract(response)
-    return float(given is not None and answers.equal(given, answers.marked(answer) or answer))
+    return float(answers.is_right(response, answers.marked(answer) or answer))
 
 
 def format(response: str, answer: str, row: Row) -> float:
@@ -137,10 +136,11 @@ class Rewards:
 
     def _best(self, name: str, response: str, golds: Sequence[str], row: Row, prompt: str, finished: bool) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
+        opened_thought = prompt.rstrip().endswith("<think>") and not response.lstrip().startswith("<think>")
+        if opened_thought and (name == "format" or "</think>" not in response):
+            response = "<think>" + response  # the chat template wrote it
         if name in ("accuracy", "brevity") and not finished and answers.marked(response) is None:
             return 0.0  # the last number of a reply that was cut off is not its answer
-        if name == "format" and prompt.rstrip().endswith("<think>") and not response.lstrip().startswith("<think>"):
-            response = "<think>" + response  # the chat template opened the thought
         return max(self._built_in[name](response, gold, row) for gold in golds)
 
     def close(self) -> None:

@@ -39,6 +39,38 @@ RIGHT = [
     ("5000000", ["The answer is 5 million", r"\boxed{5 Million}"]),
     ("18", ["The answer is 18, since x = 3", "The answer is 18. I hope the answer is helpful!", r"\boxed{18cm}"]),
     ("5 km", ["5", r"\boxed{5 km}"]),
+    # Thinking, and which marker counts
+    ("9", [r"\boxed{8}</think>So 9.", r"[THINK]\boxed{8}[/THINK] Answer: 9", r"\boxed{8}? <answer>9</answer>"]),
+    ("9", [r"<answer>So $\boxed{9}$, in 3 steps</answer>", r"\boxed{9} and \boxed{9}", "<think>#### 8\n</think>9"]),
+    ("2, 3", [r"\boxed{3} and \boxed{2}", "The answer is 2 and 3.", "<answer>The roots are $2$ and $3$.</answer>"]),
+    # A sentence around the answer
+    ("42", ["<answer>After 3 days she has 42.</answer>", "<answer>42 marbles</answer>", "The answer is 42!"]),
+    ("42", ["<answer>" + "Add 1. " * 200 + "So it is $42$.</answer>", "It costs $5 more than $37, so $42."]),
+    (r"\left( 3, \frac{\pi}{2} \right)", [r"<answer>In polar form the point is \((3, \frac{\pi}{2})\).</answer>"]),
+    ("x^2 + 2x + 1", ["<answer>The value of $f(x)$ is $(x+1)^2$.</answer>", "The answer is:\n$$\n(x + 1)^2\n$$"]),
+    ("p - q", ["<answer>The sum is $p - q$.</answer>", "The answer is -q + p."]),
+    (r"\text{Evelyn}", [r"<answer>The fastest is $\text{Evelyn}$.</answer>", "<answer>The answer is Evelyn.</answer>"]),
+    ("y = 2x + 3", ["<answer>The line is $y = 2x + 3$.</answer>", r"\boxed{2x - y + 3 = 0}"]),
+    (r"(-\infty, 2] \cup (3, \infty)", [r"<answer>The domain is $(-\infty,2]\cup(3,\infty)$.</answer>"]),
+    ("6 - 5i", ["The answer is 6 - 5i in the end.", "So we arrive at $-5i + 6$."]),
+    ("Apollo 11", ["<answer>Apollo 11</answer>", "The answer is Apollo 11.", "apollo 11"]),
+    ("(2,-5)", ["The vertex lies at (2, -5).", "(2, -5)"]),
+    # Notation
+    ("4.5e33", [r"\boxed{45 \cdot 10^{32}}", "The answer is 4.5 x 10^33 erg/s.", "It is 4.5 × 10^33.", "4.5E+33"]),
+    (
+        "1e-5",
+        [r"\boxed{10^{-5}}", r"\boxed{0.00001}", r"\boxed{\frac{1}{10^5}}", r"\boxed{1 \times 10^{-5} \text{ cm}}"],
+    ),
+    (r"\frac{1}{3^{60}}", [r"\boxed{3^{-60}}"]),
+    ("1024", [r"\boxed{2**10}", r"\boxed{2^10}", r"\boxed{**1024**}", r"\boxed{4 ** 5}", "答案为１０２４个"]),
+    (r"2\sqrt{3}", [r"\boxed{2*sqrt(3)}", "The answer is sqrt(12).", r"\boxed{12**(1/2)}"]),
+    (r"\pm 14", [r"\boxed{14, -14}", r"\boxed{±14}"]),
+    (r"4, 11, \text{ and } 20", [r"\boxed{20, 4, 11}", r"\boxed{4, 11 and 20}"]),
+    ("2x + 3y + 8 = 0", [r"\boxed{3y + 2x = -8}"]),
+    ("7:05", [r"\boxed{07:05}", "She arrives at 7:05 p.m.", r"\boxed{7:05 \text{ AM}}"]),
+    ("3:4", [r"\boxed{6:8}", "The ratio is 3:4."]),
+    ("B", ["故选B。", "The best choice is (B).", "<answer>B. 12 apples</answer>", "**Answer: B**"]),
+    ('{"a": [1, 2], "b": true}', ['```json\n{"b": true, "a": [1, 2.0]}\n```']),
 ]
 WRONG = [
     (
@@ -57,6 +89,25 @@ WRONG = [
     (r"21 \sqrt { 3 }", [r"\boxed{21}", r"\boxed{3}", r"\boxed{21\sqrt{2}}"]),
     (r"4 \frac { 4 } { 11 }", [r"\boxed{\frac{16}{11}}"]),
     (r"\angle 3 \cong \angle Z", [r"\boxed{\angle 1 \cong \angle 3}"]),
+    ("8", [r"\boxed{8}</think>So 9.", r"<thinking>\boxed{8}", r"<think>\boxed{8}</think>", "<think>The answer is 8"]),
+    ("18", [r"\boxed{17} or \boxed{18}", r"$\boxed{17}$, $\boxed{18}$", "The answer is 18 eggs or 19 eggs."]),
+    ("18", ["<answer>It could be 17, or it could be 18.</answer>", "<answer>Either $17$ or $18$.</answer>"]),
+    (
+        "18",
+        ["The answer is 9 + 9.", "We need $9 + 9$.", "The answer is not 18.", "答案是17或18", "It is $17$ or $18$."],
+    ),
+    (
+        "7",
+        ["The answer is 7 - sqrt(2) meters.", "The answer is 7:45.", "It is at (3, 7).", "The answer is 7^2 in all."],
+    ),
+    ("2e-9", [r"\boxed{0}", r"\boxed{\frac{3}{10^9}}", r"\boxed{2 \times 10^{9}}"]),
+    (r"(10^{-9}, 1)", [r"\boxed{(10^{-8}, 1)}"]),
+    ("0", [r"\boxed{2^{-80}}"]),
+    (r"\pm 14", [r"\boxed{14}"]),
+    ("7:05 pm", [r"\boxed{7:05 am}", r"\boxed{1.4}"]),
+    ("2019-03-08", [r"\boxed{2008}", r"\boxed{2019-08-03}"]),
+    ("A", [r"\boxed{\text{D: A triangle}}", r"\boxed{A triangle}", "A. 12, B. 13", "The answer is not A."]),
+    ('{"a": 1, "b": 3}', ['{"a": true, "b": 3}', '{"a": 2, "b": 3}', "3"]),
 ]
 
 

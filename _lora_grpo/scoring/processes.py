@@ -21,6 +21,10 @@ class ChildEnded(Exception):
     """The child gave no result: its time ran out, or it crashed."""
 
 
+class NotStarted(Exception):
+    """A new child ended before it was ready."""
+
+
 class Pool:
     """Children are started as they are needed, and kept. Functions, arguments and results travel by pickle."""
 
@@ -34,12 +38,19 @@ class Pool:
         try:
             child = self._idle.get_nowait()
         except queue.Empty:
-            child = _Child()
-            if self._prepare:
-                child.call(None, self._prepare, ())
+            child = self._start()
         result = child.call(seconds, function, args)
         self._idle.put(child)
         return result
+
+    def _start(self) -> "_Child":
+        child = _Child()
+        try:
+            if self._prepare:
+                child.call(None, self._prepare, ())
+        except ChildEnded as error:
+            raise NotStarted from error
+        return child
 
 
 class _Child:
