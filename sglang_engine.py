@@ -6,7 +6,6 @@ With `--engine_url`, rank 0 speaks to every server. SGLang itself is never impor
 
 import os
 import secrets
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import ranks
-from _lora_grpo.sglang import handles, install, launch
+from _lora_grpo.sglang import handles, install, launch, naming
 from _lora_grpo.sglang.pool import Host, Job, Pool
 from _lora_grpo.sglang.process import OwnServer
 from _lora_grpo.sglang.server import Server
@@ -27,28 +26,6 @@ from errors import RunError, notice
 from lora import PEFT_PREFIX, Adapter
 from models import Base
 from options import Options
-
-_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "qkv_proj", "gate_up_proj"}
-
-
-def published_name(name: str) -> str:
-    """SGLang knows the names in the published checkpoint, which transformers changes for Qwen-VL."""
-    return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
-
-
-def check_adapter(layers: Collection[str]) -> None:
-    """Refuse an adapter that SGLang would reject, or load and then ignore."""
-    blocks = defaultdict(set)
-    for layer in layers:
-        blocks[layer.rpartition(".")[0]].add(layer.rpartition(".")[2])
-    for kinds in blocks.values():
-        problems = [f"an adapter on {kind}" for kind in kinds - _PROJECTIONS]
-        if kinds & {"q_proj", "k_proj", "v_proj"} and not kinds >= {"q_proj", "v_proj"}:
-            problems.append("an adapter on attention's inputs without both q_proj and v_proj")
-        if "up_proj" in kinds and "gate_proj" not in kinds:
-            problems.append("an adapter on up_proj without gate_proj")
-        if problems:
-            raise RunError(f"SGLang cannot serve {problems[0]}: use --sync_method merged, or other --target_modules")
 
 
 class SglangEngine:
@@ -62,6 +39,7 @@ class SglangEngine:
         self._shards = opts.engine_tp_size
         self._pool = Pool()
         self._turns = Turns(self._pool, base)
+        self._skeleton = base.skeleton()
         self._live: str | None = None  # the adapter's name
         self._updating = False
         self.exact = base.dtype == torch.float32
@@ -112,7 +90,7 @@ class SglangEngine:
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         with handles.shareable_memory():
-            copies = [(published_name(name), weight.clone()) for name, weight in weights.items()]
+            copies = list(self._copies(weights, ranks.device()).items())
         # Each shard reads the copy on its own rank's GPU.
         everyones = ranks.gather(handles.by_reference(copies))
         for_shards = everyones[ranks.rank() : ranks.rank() + self._shards]
@@ -122,7 +100,14 @@ class SglangEngine:
         self._call("/update_weights_from_tensor", {"serialized_named_tensors": for_shards, "flush_cache": False})
 
     def write(self, weights: dict[str, Tensor], file: Path) -> None:
-        save_file({published_name(name): weight.to("cpu", copy=True) for name, weight in weights.items()}, file)
+        save_file(self._copies(weights, torch.device("cpu")), file)
+
+    def _copies(self, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """As SGLang knows them, each in memory of its own."""
+        return {
+            name: weight.to(device, copy=True, memory_format=torch.contiguous_format)
+            for name, weight in naming.published(self._skeleton, weights).items()
+        }
 
     def load_from_disk(self, folder: Path) -> None:
         self._call("/update_weights_from_disk", {"model_path": str(folder.resolve()), "flush_cache": False})
@@ -171,3 +156,14 @@ class SglangEngine:
 def _repeats(info: dict[str, Any]) -> bool:
     """Whether seeds are worth sending. On a GPU, SGLang's sums change with the batch unless it is told otherwise."""
     return info["device"] == "cpu" or bool(info["enable_deterministic_inference"])
+
+
+def check_adapter(layers: Collection[str]) -> None:
+    """A released name: refuse an adapter that SGLang would reject, or load and then ignore."""
+    if reason := naming.why_not_adapter(layers):
+        raise RunError(reason)
+
+
+def published_name(name: str) -> str:
+    """A released name, for Qwen-VL alone. `naming.published` serves every family."""
+    return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")

@@ -12,6 +12,7 @@ import cli
 import ranks
 import sglang_engine
 import train_colocate
+from _lora_grpo.sglang import naming
 from _lora_grpo.sglang.process import OwnServer
 from errors import RunError
 
@@ -45,8 +46,10 @@ def shared(*args):
 
 
 def renamed(old, new):
-    real = sglang_engine.published_name
-    return patch.object(sglang_engine, "published_name", lambda name: real(name).replace(old, new))
+    def published(model, weights, real=naming.published):
+        return {name.replace(old, new): weight for name, weight in real(model, weights).items()}
+
+    return patch.object(naming, "published", published)
 
 
 FAULTS = {

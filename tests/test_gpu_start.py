@@ -1,9 +1,9 @@
 """The CUDA branches of start-up, with torch made to answer as it would on a GPU."""
 
-import ctypes.util
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -119,14 +119,11 @@ def test_the_server_can_preload_libcudart_and_has_no_expandable_segments(gpu, mo
     env = launch.environment()
     assert not {"PYTORCH_CUDA_ALLOC_CONF", "LOCAL_RANK"} & set(env) and env["LD_LIBRARY_PATH"].startswith("/mine")
     assert str(Path(sys.executable).parent) in env["PATH"].split(os.pathsep)
-    if not torch.version.cuda or ctypes.util.find_library("cudart"):
-        pytest.skip("needs pip's CUDA, and no other")
-
-    def preloads(env):
-        env = env | {"LD_PRELOAD": f"libcudart.so.{torch.version.cuda.split('.')[0]}"}
-        return not subprocess.run(["true"], env=env, capture_output=True).stderr
-
-    assert preloads(env) and not preloads(dict(os.environ))
+    if not torch.version.cuda:
+        pytest.skip("this torch came without CUDA's libraries")
+    env["LD_PRELOAD"] = f"libcudart.so.{torch.version.cuda.split('.')[0]}"
+    loaded = subprocess.run(["cat", "/proc/self/maps"], env=env, capture_output=True, text=True).stdout
+    assert re.search(r"site-packages/nvidia/\w+/lib/libcudart", loaded)
 
 
 def test_what_is_shared_is_allocated_outside_expandable_segments():

@@ -22,7 +22,7 @@ from support import (
 )
 from test_vision import picture_task, processor_output
 
-import sglang_engine
+from _lora_grpo.sglang import naming
 from errors import RunError
 
 # In this order: the first starts the server with LoRA on, and a job that sleeps sends the whole base again.
@@ -85,7 +85,9 @@ def test_broken_names_stop_the_run_before_its_first_step(out, name, kind):
 
 def test_one_projection_left_out_is_caught_in_bf16(model, tmp_path, monkeypatch):
     """The kinds before it pass, so rounding alone does not trip the probe."""
-    monkeypatch.setattr(sglang_engine, "published_name", lambda name: name.replace("down_proj", "down"))
+    monkeypatch.setattr(
+        naming, "published", lambda _, weights: {name.replace("down_proj", "down"): w for name, w in weights.items()}
+    )
     with pytest.raises(RunError, match="the sync is broken for down_proj"):
         run(model("qwen2"), tmp_path, "--engine_type sglang --bf16")
     assert not [

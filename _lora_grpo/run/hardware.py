@@ -8,8 +8,7 @@ import torch
 
 import lora
 import ranks
-import sglang_engine
-from _lora_grpo.sglang import install
+from _lora_grpo.sglang import install, naming
 from errors import RunError, first_line, notice
 from models import Base
 from options import Options
@@ -18,23 +17,25 @@ _AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
 
 
 def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:
+    bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
     if opts.engine_url:
         if settings.rewrites_base:
             raise RunError(
                 f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
                 "only an adapter: choose another initialisation, or drop --engine_url"
             )
-    elif opts.engine_type == "builtin" or (opts.engine_type == "auto" and not _on_gpu()):
+        if bad_adapter:
+            raise RunError(f"{bad_adapter}. Servers at --engine_url take only an adapter.")
+        return True
+    if opts.engine_type == "builtin" or (opts.engine_type == "auto" and not _on_gpu()):
         return False
-    elif reason := _why_not_sglang(base):
+    if reason := _why_not_sglang(base) or bad_adapter:
         if opts.engine_type == "sglang":
-            raise RunError(f"{reason}: use --engine_type builtin")
-        notice(f"{reason}, so the built-in engine samples instead.")
+            raise RunError(f"{reason}. You can use --engine_type builtin instead.")
+        notice(f"{reason}. The built-in engine samples instead.")
         return False
-    elif ranks.local_size() % opts.engine_tp_size:
+    if ranks.local_size() % opts.engine_tp_size:
         raise RunError(f"--engine_tp_size {opts.engine_tp_size} must divide this machine's {ranks.local_size()} ranks")
-    if opts.sync_method == "adapter":
-        sglang_engine.check_adapter(layers)
     return True
 
 

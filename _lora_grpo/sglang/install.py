@@ -12,6 +12,7 @@ VERSION = "1.0.1"
 # `pip install --no-deps sglang` lacks these modules. The first are in sglang_cpu/requirements.txt.
 _NEEDED = ("fastapi", "uvicorn", "zmq", "msgspec", "aiohttp")
 _NEEDED_ON_GPU = ("sgl_kernel", "flashinfer", "torch_memory_saver")
+_GPU_ONLY = ("gpt_oss", "gemma4")  # they refuse its pure-PyTorch attention
 
 
 def why_unusable(on_gpu: bool) -> str:
@@ -25,9 +26,15 @@ def why_unusable(on_gpu: bool) -> str:
     return ""
 
 
+def why_not_on_device(model_type: str, on_gpu: bool) -> str:
+    if not on_gpu and model_type.startswith(_GPU_ONLY):
+        return f"SGLang's attention for {model_type} needs a GPU"
+    return ""
+
+
 def why_unavailable(config: Any, on_gpu: bool) -> str:
     """Why the installed SGLang cannot serve this model; empty if it can."""
-    if reason := why_unusable(on_gpu):
+    if reason := why_unusable(on_gpu) or why_not_on_device(config.model_type, on_gpu):
         return reason
     spec = importlib.util.find_spec("sglang")
     assert spec and spec.origin

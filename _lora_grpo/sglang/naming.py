@@ -1,0 +1,45 @@
+"""The names under which SGLang knows a model's weights, and the adapters that it can serve."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+
+import lora
+
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_PROJECTIONS = {*_ATTENTION, "gate_proj", "up_proj", "down_proj", "qkv_proj", "gate_up_proj"}
+
+
+def published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `save_pretrained` would write them, which is what SGLang reads. `model` needs no weights of its own.
+
+    transformers renames a vision model's parts as it loads them, and fuses experts that were published one by one.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, weights)
+
+
+def why_not_adapter(layers: Collection[str]) -> str:
+    """Why SGLang would reject an adapter on these layers, or load and then ignore it; empty if it would not."""
+    blocks = defaultdict(set)
+    for layer in layers:
+        blocks[layer.rpartition(".")[0]].add(lora.kind(layer))
+    problem = next(filter(None, map(_problem, blocks.values())), "")
+    if not problem:
+        return ""
+    others = f"--target_modules {' '.join(_ATTENTION)}" if "experts" in problem else "other --target_modules"
+    return f"SGLang cannot serve {problem}: use --sync_method merged, or {others}"
+
+
+def _problem(kinds: set[str]) -> str:
+    """With the adapted layers of one attention or MLP."""
+    if unknown := kinds - _PROJECTIONS:
+        return f"an adapter on {min(unknown)}"
+    if kinds & {"q_proj", "k_proj", "v_proj"} and not kinds >= {"q_proj", "v_proj"}:
+        return "an adapter on attention's inputs without both q_proj and v_proj"
+    if "up_proj" in kinds and "gate_proj" not in kinds:
+        return "an adapter on up_proj without gate_proj"
+    return ""

@@ -1,0 +1,58 @@
+"""The random models and the data that the checks train on."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from _lora_grpo import tiny
+
+_WIDENING = 4  # from heads of 16 to heads of 64, the narrowest that SGLang's fastest kernels take
+_WIDTHS = ("hidden_size", "intermediate_size", "head_dim", "hidden_size_per_layer_input")
+_QUESTIONS = [("is <image> like <image>?", ["0.png", "1.png"]), ("no picture here", []), ("what is it?", ["2.png"])]
+
+
+@functools.cache
+def model(family: str, folder: Path, wide: bool = False, seed: int = 0) -> Path:
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    path = tiny.build(family, folder / f"{family}_{seed}{'_wide' if wide else ''}", seed)
+    if wide:
+        config = transformers.AutoConfig.from_pretrained(path)
+        processor = transformers.AutoProcessor.from_pretrained(path) if family in tiny.VISION_FAMILIES else None
+        tiny.save(type(config).from_dict(_widened(config.to_dict())), path, seed, processor)
+    return path
+
+
+def _widened(config: dict[Any, Any]) -> dict[Any, Any]:
+    wider = dict(config)
+    for name, value in config.items():
+        if isinstance(value, dict):
+            wider[name] = _widened(value)
+        elif value and str(name).endswith(_WIDTHS):
+            wider[name] = value * _WIDENING
+        elif name == "mrope_section":
+            wider[name] = [part * _WIDENING for part in value]
+        elif name == "initializer_range":
+            wider[name] = value / _WIDENING**0.5  # so that activations keep their size
+    return wider
+
+
+@functools.cache
+def data(family: str, folder: Path) -> Path:
+    """Three rows; for a vision model, with two images, none and one."""
+    sees = family in tiny.VISION_FAMILIES
+    for number, shape in enumerate([(60, 150), (170, 90), (100, 64)]):
+        pixels = np.random.default_rng(number).integers(0, 255, (*shape, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    rows = [
+        {"problem": text, "images": images} if sees else {"problem": text.replace("<image>", "this")}
+        for text, images in _QUESTIONS
+    ]
+    file = folder / ("pictures.jsonl" if sees else "text.jsonl")
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file

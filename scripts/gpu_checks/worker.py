@@ -1,0 +1,69 @@
+"""Under torchrun: train each command line of a JSON file in turn, and mark it as done.
+
+Importing torch and starting SGLang take longer than a check, so the runs share both.
+"""
+
+import faulthandler
+import gc
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import cli
+import ranks
+import sglang_engine
+import train_colocate
+from _lora_grpo.sglang import launch
+from _lora_grpo.sglang.process import OwnServer
+from errors import reported_once
+
+
+class SharedServer(OwnServer):
+    """It ends with this process."""
+
+    async def ask(self, path: str, *args: Any, **kwargs: Any) -> Any:
+        answer = await super().ask(path, *args, **kwargs)
+        if path == "/release_memory_occupation" and ranks.device().type == "cpu":
+            await super().ask("/weights_checker", {"action": "reset_tensors"})  # lose them, as a GPU does
+        return answer
+
+    def wait_until_ready(self) -> None:
+        if not getattr(self, "ready", False):  # later it may be serving under another name
+            super().wait_until_ready()
+            self.ready = True
+
+    def stop(self) -> None:
+        pass
+
+
+def main(jobs: Path) -> None:
+    command_lines = json.loads(jobs.read_text())
+    method = "adapter" if any(cli.parse(line).sync_method == "adapter" for line in command_lines) else "merged"
+    servers: list[SharedServer] = []
+    flags = launch.flags
+
+    def shared_server(*args: Any) -> SharedServer:
+        if not servers:
+            servers.append(SharedServer(*args))
+        return servers[0]
+
+    def flags_for_every_run(base: Any, opts: Any) -> list[str]:
+        return flags(base, replace(opts, sync_method=method, enable_engine_sleep=True, max_staleness=0))
+
+    with patch.object(sglang_engine, "OwnServer", shared_server), patch.object(launch, "flags", flags_for_every_run):
+        for number, command_line in enumerate(command_lines):
+            gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
+            print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
+            train_colocate.main(cli.parse(command_line))
+            ranks.barrier()
+            jobs.with_name(f"done{number}").touch()
+    ranks.stop()
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with reported_once():
+        main(Path(sys.argv[1]))
