@@ -1,28 +1,155 @@
-"""Train, and die by SIGKILL at one call of one function: killed_run.py MODULE.FUNCTION CALL FLAGS..."""
+"""Run the jobs of a JSON file in turn, each as real ranks with a fault at a chosen moment: killed_run.py JOBS.
 
-import importlib
+The ranks are forked, which saves importing torch for each. As torchrun does, this sends SIGTERM to
+the others when one has failed. A job has `flags`, `ranks`, and maybe a `fault`: on its `rank`, once
+step `after` is logged, the `call`-th call of `function` is preceded by an `action` from below.
+"""
+
 import itertools
+import json
+import multiprocessing
 import os
+import pkgutil
 import signal
+import socket
 import sys
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 
+import ckpt
 import cli
+import metrics
+import ranks
 import train_colocate
-
-torch.set_num_threads(1)
-module, name = sys.argv[1].split(".")
-function, calls = getattr(importlib.import_module(module), name), itertools.count(1)
+from _lora_grpo.run import pulse
+from errors import reported_once
 
 
-def dies(*args):
-    if next(calls) == int(sys.argv[2]):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return function(*args)
+def hang(*args, **kwargs):
+    """As a long kernel does: the main thread never comes back to the loop."""
+    threading.Event().wait()
 
 
-setattr(sys.modules[module], name, dies)
-train_colocate.main(cli.parse(sys.argv[3:]))
+def stop(name):
+    os.kill(os.getpid(), getattr(signal, name))
+    hang()
+
+
+def interrupt_twice():
+    ckpt.write = hang
+    while True:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+
+
+def use_a_pool():
+    with multiprocessing.get_context("fork").Pool(2) as pool:  # leaving the block sends its workers SIGTERM
+        pool.apply_async(time.sleep, [600])
+
+
+def fork_and_die():
+    if os.fork() == 0:
+        hang()
+    stop("SIGKILL")
+
+
+ACTIONS = {name: lambda name=name: stop(name) for name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGSTOP")}
+ACTIONS |= {action.__name__: action for action in (hang, interrupt_twice, use_a_pool, fork_and_die)}
+ACTIONS["allocate"] = lambda: torch.empty(2**60, dtype=torch.uint8)
+
+
+def plant(rank, after, function, call, action):
+    owner, _, name = function.rpartition(".")
+    owner, calls, progress = pkgutil.resolve_name(owner), itertools.count(1), metrics.Log.progress
+    real = getattr(owner, name)
+
+    def faulty(*args, **kwargs):
+        if next(calls) == call:
+            ACTIONS[action]()
+        return real(*args, **kwargs)
+
+    def arm(log, step, *rest):
+        progress(log, step, *rest)
+        if step == after and action in ("SIGSTOP", "hang"):
+            hurry_the_pulse(action)
+        if step == after and ranks.rank() == rank:
+            setattr(owner, name, faulty)
+
+    metrics.Log.progress = arm
+
+
+def hurry_the_pulse(action):
+    pulse._BEAT_SECONDS = 0.02
+    if action == "hang":  # such a run would wait for good
+        pulse._LATE_BEATS, warn = 200, pulse._warn
+        pulse._warn = lambda message: (warn(message), "has waited" in message and stop("SIGTERM"))
+
+
+def be_rank(rank, job, port, folder):
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    if job["ranks"] > 1:
+        (folder / str(rank)).mkdir()
+        place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=job["ranks"], LOCAL_WORLD_SIZE=job["ranks"])
+        place |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_ERROR_FILE=folder / f"{rank}/error.json")
+        os.environ.update({name: str(value) for name, value in place.items()})
+    if job.get("fault"):
+        plant(**job["fault"])
+    with reported_once():
+        train_colocate.main(cli.parse(job["flags"]))
+        ranks.stop()
+    os._exit(0)
+
+
+def wait_for(pids):
+    statuses = {}
+    while len(statuses) < len(pids):
+        pid, status = os.wait()
+        statuses[pid] = os.waitstatus_to_exitcode(status)
+        for other in set(pids) - set(statuses) if statuses[pid] else ():
+            os.kill(other, signal.SIGTERM)
+            os.kill(other, signal.SIGCONT)
+    return [statuses[pid] for pid in pids]
+
+
+def main(file):
+    torch.set_num_threads(1)
+    os.environ.pop("OMP_NUM_THREADS", None)
+    signal.signal(signal.SIGTERM, lambda *args: sys.exit(1))
+    started, results = [], {}
+    try:
+        for name, job in json.loads(file.read_text()).items():
+            folder = file.with_name(f"job {name}")
+            folder.mkdir()
+            with socket.socket() as reserved:  # bound but not listening: rank 0 can take it, and nobody else gets it
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                reserved.bind(("127.0.0.1", 0))
+                for rank in range(job["ranks"]):
+                    started.append(os.fork())
+                    if started[-1] == 0:
+                        started.clear()
+                        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                        be_rank(rank, job, reserved.getsockname()[1], folder)
+                statuses = wait_for(started[-job["ranks"] :])
+            run = Path(cli.parse(job["flags"]).save_path)
+            saved = sorted(int(path.name[11:-5]) for path in run.glob("global_step*_lora"))
+            results[name] = dict(statuses=statuses, saved=saved, output=(folder / "output").read_text())
+            results[name]["hidden"] = [path.name for path in run.glob(".partial*")]
+    finally:
+        for group in started:
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+    file.with_name("results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,83 +1,26 @@
-"""Saving, rotation, resume, bench and export."""
+"""Saving, rotation and resuming. test_stopping.py stops real ranks."""
 
 import errno
-import itertools
 import json
 import shutil
-import signal
 import subprocess
 import sys
-import time
-from statistics import fmean
 
 import pytest
 import tiny
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from support import (
-    ROOT,
-    adapter,
-    assert_close,
-    assert_sampled_by_checkpoints,
-    flags,
-    metrics,
-    plain_model,
-    replies,
-    run,
-    stored,
-    write_lines,
-)
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from safetensors.torch import load_file
+from support import ROOT, adapter, assert_close, lines, metrics, plain_model, run, stored, write_lines
 
 import ckpt
 import cli
-import evaluation
-import fsdp
 import train_colocate
 from errors import RunError
-
-SEVEN = "--max_samples 7 --max_steps 6 --use_kl_loss --lora_dropout 0.1 --lr_warmup_ratio 0.5 --lr_scheduler cosine"
-
-
-def board(out):
-    events = EventAccumulator(str(out / "tensorboard")).Reload()
-    return {tag: [event.step for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+from trainer import Trainer
 
 
-def run_until_killed(model, out, more, function, call):
-    command = [sys.executable, ROOT / "tests/killed_run.py", function, str(call), *flags(model, out, more)]
-    result = subprocess.run([*command, "--load_checkpoint"], capture_output=True, text=True, timeout=300)
-    assert result.returncode == -signal.SIGKILL, result.stderr
-    time.sleep(1)  # TensorBoard orders its files by the second in which they began
-
-
-def prompts_of(out):
-    return [[reply["prompt_index"] for reply in replies(out, row["step"])] for row in metrics(out)]
-
-
-def test_a_run_killed_at_several_moments_ends_bit_for_bit_the_same(llama, tmp_path):
-    more = f"{SEVEN} --max_ckpt_num 1 --sync_interval 2"
-    whole, out = run(llama, tmp_path / "whole", more), tmp_path / "killed"
-    run_until_killed(llama, out, more, "ckpt.save_file", 4)  # in the middle of saving step 2
-    assert [path.name for path in out.glob("global*")] == ["global_step1_lora"] and (out / ".partial_ckpt").exists()
-    run_until_killed(llama, out, more, "grpo.loss", 3)  # in an update, just after a pass over the data has ended
-    run_until_killed(llama, out, more, "ckpt._rotate", 1)
-    run(llama, out, f"{more} --load_checkpoint")
-    assert_close(adapter(out), adapter(whole), 0)
-    assert_close(stored(out, "exp_avg"), stored(whole, "exp_avg"), 0)
-    assert prompts_of(out) == prompts_of(whole)
-    assert [row["actor/lr"] for row in metrics(out)] == [row["actor/lr"] for row in metrics(whole)]
-    assert board(out)["actor/loss"] == [row["step"] for row in metrics(out)] == [1, 2, 3, 4, 5, 6]
-
-
-def test_sampling_ahead_skips_and_repeats_no_prompt_across_a_kill(llama, tmp_path):
-    more = "--max_samples 17 --num_episodes 1 --max_steps 99 --max_staleness 2"
-    run_until_killed(llama, tmp_path, more, "grpo.loss", 3)
-    run(llama, tmp_path, f"{more} --load_checkpoint")
-    assert sorted(sum(prompts_of(tmp_path), [])) == sorted(list(range(17)) * 4)
-    assert [row["rollout/staleness"] for row in metrics(tmp_path)] == [0, 1, 0, 1, 2, 2]
-    assert_sampled_by_checkpoints(llama, tmp_path)
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_rotation_goes_by_step_number_and_spares_other_folders(llama, tmp_path):
@@ -114,7 +57,7 @@ def test_a_damaged_checkpoint_is_passed_over(llama, tmp_path, capsys):
 
 def test_another_runs_results_are_safe(llama, model, tmp_path):
     out = run(llama, tmp_path / "first", "--max_steps 1")
-    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    before = files_of(out)
     for folder, more, message in [
         (out, "", "earlier run's results"),
         (tmp_path / "second", f"--ckpt_path {out}", "earlier run's results"),
@@ -127,85 +70,129 @@ def test_another_runs_results_are_safe(llama, model, tmp_path):
     ]:
         with pytest.raises(RunError, match=message):
             run(llama, folder, more)
-    assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert before == files_of(out)
     file = out / "final_ckpt/resume.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
     with pytest.raises(RunError, match="final_ckpt has checkpoint format version 2"):
         run(llama, out, "--load_checkpoint")
 
 
-def test_format_version_1_still_resumes(llama, tmp_path, monkeypatch):
-    """The folder is kept as the release that introduced the format wrote it."""
-    saved = shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "global_step1_lora")
-    known = json.loads((saved / "resume.json").read_text())["base"]["fingerprint"]
-    monkeypatch.setattr(fsdp, "_fingerprint", lambda model: known)  # random weights vary with torch and the CPU
-    run(llama, tmp_path, "--load_checkpoint --target_modules v_proj --init_lora_weights pissa --max_steps 1")
-    assert_close(adapter(tmp_path), adapter(tmp_path, saved.name), 0)
-    for kind in ("start", "exp_avg", "exp_avg_sq"):
-        assert_close(stored(tmp_path, kind), stored(tmp_path, kind, saved.name), 0)
+def test_a_changed_answer_in_the_last_row_is_other_data(llama, tmp_path):
+    rows = [{"question": f"q{number}", "answer": "1"} for number in range(5)]
+    more = f"--prompt_data {write_lines(tmp_path / 'rows.jsonl', rows)} --max_steps 1 --load_checkpoint"
+    run(llama, tmp_path / "run", more)
+    write_lines(tmp_path / "rows.jsonl", [*rows[:-1], rows[-1] | {"answer": "2"}])
+    with pytest.raises(RunError, match="another set-up: the rows"):
+        run(llama, tmp_path / "run", more)
 
 
-@given(st.lists(st.floats(-1, 1), min_size=1, max_size=7), st.integers(1, 7))
-def test_best_of_k_is_the_mean_over_all_choices(values, k):
-    k = min(k, len(values))
-    assert evaluation.best_of(values, k) == pytest.approx(fmean(map(max, itertools.combinations(values, k))), abs=1e-9)
+def test_a_resume_says_what_has_changed(llama, tmp_path, capsys):
+    reward = shutil.copy(ROOT / "tests/noisy_reward.py", tmp_path / "mine.py")
+    more = f"--rewards {reward}:score --max_steps 1 --load_checkpoint"
+    run(llama, tmp_path / "run", more)
+    run(llama, tmp_path / "run", more)
+    assert "Changed since" not in capsys.readouterr().out
+    reward.write_text(reward.read_text() + "# edited\n")
+    run(llama, tmp_path / "run", f"{more} --temperature 0.5 --use_kl_loss")
+    assert (
+        "Changed since step 1:\n  --temperature was 1 and is now 0.5\n  --use_kl_loss was off and is now on\n"
+        f"  {reward} has been edited\n"
+    ) in capsys.readouterr().out
 
 
-def test_pass_best_and_worst_at_k():
-    tags = evaluation.Result("set/accuracy", [[1, 0, 1, 0], [0, 0, 0, 0]]).metrics("eval")
-    wanted = {
-        "mean@4": 0.25,
-        "pass@2": 5 / 12,
-        "best@2": 5 / 12,
-        "worst@2": 1 / 12,
-        "pass@4": 0.5,
-        "best@4": 0.5,
-        "worst@4": 0,
-    }
-    assert tags == pytest.approx({f"eval/set/accuracy/{tag}": value for tag, value in wanted.items()})
+def test_a_forgotten_ckpt_path_is_named_and_no_log_is_ever_deleted(llama, tmp_path):
+    out, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
+    run(llama, out, f"--ckpt_path {elsewhere} --max_steps 2")
+    shutil.rmtree(out / "final_ckpt")
+    before, rows = files_of(out), metrics(out)
+    with pytest.raises(RunError, match=f"add --ckpt_path {elsewhere}"):
+        run(llama, out, "--load_checkpoint")
+    assert files_of(out) == before
+    shutil.rmtree(elsewhere)
+    run(llama, out, f"--ckpt_path {elsewhere} --max_steps 1 --load_checkpoint")
+    [aside] = (out / "set_aside").iterdir()
+    assert lines(aside / "metrics.jsonl") == rows and [row["step"] for row in metrics(out)] == [1]
+    assert (aside / "trajectories/step2.jsonl").read_bytes() == before[out / "trajectories/step2.jsonl"]
 
 
-@pytest.mark.parametrize("method", ["merged", "adapter"])
-def test_evaluation_sees_current_weights_and_changes_nothing(llama, tmp_path, method):
-    more = f"--sync_interval 2 --max_steps 4 --sync_method {method} --max_eval_samples 6 --eval_n_samples 2"
-    quiet, out = run(llama, tmp_path / "quiet", more), run(llama, tmp_path / "loud", f"{more} --eval_steps 1")
-    assert_close(adapter(out), adapter(quiet), 0)
-    assert [replies(out, step)[0]["weight_version"] for step in (1, 2, 3, 4)] == [0, 0, 2, 2]
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out)]))
-    scores = [
-        [r[tag] for r in metrics(out) if (tag := f"{kind}/arithmetic/reward/mean@2") in r] for kind in ("eval", "bench")
-    ]
-    assert scores[0] == scores[1] and len(set(scores[0])) == 5
+def test_a_ckpt_path_that_cannot_be_written_is_found_before_the_model_loads(llama, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.raises(RunError, match="--ckpt_path: cannot write"):
+        run(llama, tmp_path / "run", f"--ckpt_path {tmp_path}/file/below")
+    assert "LoRA:" not in capsys.readouterr().out
 
 
-def test_trinity_rfts_acceptance_scenario(llama, tmp_path, capsys):
-    for split in ("train", "test"):
-        rows = [{"question": f"{split} {i} + 1?", "answer": f"Add one.\n#### {i + 1}"} for i in range(8)]
-        write_lines(tmp_path / f"gsm8k/{split}.jsonl", rows)
-    more = f"--prompt_data {tmp_path}/gsm8k --rewards accuracy --rollout_batch_size 4 --max_steps 2 --save_steps 2"
-    out = run(
-        llama, tmp_path / "run", f"{more} --sync_method checkpoint --sync_interval 2 --eval_steps 2 --eval_n_samples 8"
-    )
-    for area in ("rollout/", "actor/", "time/"):
-        assert {steps[-1] for tag, steps in board(out).items() if tag.startswith(area)} == {2}
-    assert len(adapter(out, "global_step2_lora")) == 28
-    out = out.rename(tmp_path / "moved")
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out)]))
-    tags = board(out)
-    for kind, measure, k in itertools.product(("eval", "bench"), ("pass", "best", "worst"), (2, 4, 8)):
-        assert tags[f"{kind}/gsm8k/accuracy/{measure}@{k}"] == tags[f"{kind}/gsm8k/accuracy/mean@8"] == [0, 2]
-    capsys.readouterr()
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out), "--bench_latest"]))
-    table = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
-    assert len(table) == 2 and table[1].startswith("step 2") and "±" in table[1]
-    assert [row["step"] for row in metrics(out)] == [0, 1, 2, 0, 2]
+@pytest.mark.parametrize("name", ["tensorboard", "trajectories", "evaluations"])
+def test_a_log_that_cannot_be_written_is_one_message(llama, tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(RunError, match=f"cannot write to .*{name}"):
+        run(llama, tmp_path, "--eval_steps 1 --max_eval_samples 1")
 
 
-@pytest.mark.parametrize("init", ["true", "pissa_niter_3", "loftq"])
-def test_the_exported_model_gives_the_adapters_logits(llama, tmp_path, init):
-    out = run(llama, tmp_path, f"--init_lora_weights {init}")
-    train_colocate.main(cli.parse(["--mode", "export", "--save_path", str(out)]))
-    ids = torch.arange(30)[None]
-    wanted = plain_model(llama, out / "final_ckpt")(ids).logits
-    torch.testing.assert_close(plain_model(out / "merged")(ids).logits, wanted, rtol=1e-4, atol=1e-4)
-    assert (plain_model(llama)(ids).logits - wanted).abs().max() > 0.01 and (out / "merged/tokenizer.json").exists()
+def test_weights_that_are_not_numbers_are_never_saved(llama, tmp_path, monkeypatch):
+    """With --sync_interval, no engine or gradient sees the weights of step 3 before they are due to be saved."""
+    apply, applied = Trainer.apply, []
+
+    def spoil(trainer):
+        applied.append(apply(trainer))
+        if len(applied) == 3:
+            next(iter(trainer.policy.adapter.values())).data.mul_(torch.nan)
+
+    monkeypatch.setattr(Trainer, "apply", spoil)
+    with pytest.raises(RunError, match="step 3 left NaN"):
+        run(llama, tmp_path, "--max_steps 5 --save_steps 3 --max_ckpt_num 1 --sync_interval 9")
+    assert [path.name for path in tmp_path.glob("global*")] == ["global_step2_lora"]
+    assert all(tensor.isfinite().all() for tensor in adapter(tmp_path, "global_step2_lora").values())
+
+
+def test_ctrl_c_in_a_program_that_calls_train_saves_and_is_raised(llama, tmp_path, monkeypatch):
+    def interrupted(trainer):
+        if (tmp_path / "trajectories/step2.jsonl").exists():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "apply", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(llama, tmp_path, "--save_steps 0")
+    assert [path.name for path in tmp_path.glob("global*")] == ["global_step2_lora"]
+
+
+@pytest.mark.parametrize("cut", [b'{"step": 2, "roll', b'{"step": 2, "roll\n', b"\0\0\xff\n"])
+def test_a_cut_line_of_metrics_does_not_stop_a_resume(llama, tmp_path, cut):
+    file = run(llama, tmp_path, "--max_steps 1") / "metrics.jsonl"
+    file.write_bytes(file.read_bytes() + cut)
+    assert [row["step"] for row in metrics(run(llama, tmp_path, "--max_steps 2 --load_checkpoint"))] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, name):
+    """Its base, its run and its next step are as that release wrote them: see tests/data/format_1/make.py."""
+    shutil.copytree(ROOT / "tests/data/format_1" / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    out, reward = tmp_path / "run", f"{ROOT}/tests/noisy_reward.py:score"
+    before, kept = metrics(out), {kind: stored(out, kind) for kind in ("start", "engine", "exp_avg", "exp_avg_sq")}
+
+    train_colocate.main(cli.parse(["--mode", "export", "--save_path", "run"]))
+    ids, plain = torch.arange(30)[None], plain_model("base")
+    halves, weights = adapter(out), plain.state_dict()
+    for key in (key for key in halves if ".lora_A." in key):  # alpha / rank is 2
+        weight = weights[key.removeprefix("base_model.model.").replace(".lora_A", "")]
+        weight += 2 * halves[key.replace("lora_A", "lora_B")] @ halves[key]
+    torch.testing.assert_close(plain_model(out / "merged")(ids).logits, plain(ids).logits)
+
+    again = f"--config run/options.json --rewards {reward} --load_checkpoint".split()
+    train_colocate.main(cli.parse(again))
+    assert metrics(out) == before
+    for kind, tensors in kept.items():
+        assert {key: t.tolist() for key, t in stored(out, kind).items()} == {k: t.tolist() for k, t in tensors.items()}
+    train_colocate.main(cli.parse([*again, "--max_steps", "4"]))
+    assert_close(adapter(out), load_file("after_step_4.safetensors"), 1e-3)
+    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", "run"]))
+    assert [row["step"] for row in metrics(out)] == [0, 1, 2, 3, 4, 0, 2, 4]
+
+
+def test_a_copy_of_ckpt_needs_few_other_files():
+    script = "import ckpt, sys; print(*(getattr(module, '__file__', '') for module in list(sys.modules.values())))"
+    found = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    ours = {file.removeprefix(f"{ROOT}/") for file in found.stdout.split() if file.startswith(f"{ROOT}/")}
+    ours = {file for file in ours if not file.startswith(".venv") and not file.endswith("__init__.py")}
+    assert ours == {"ckpt.py", "errors.py", "lora.py", "ranks.py", "_lora_grpo/run/files.py"}

@@ -49,6 +49,7 @@ class Run:
 
     def steps_to_go(self) -> Iterator[int]:
         """The steps that are left, counted from 1. First comes the evaluation of step 0, or one that was cut short."""
+        self.rewards.progress.global_step, self.rewards.progress.max_steps = self.done, self.steps
         if self._evaluation_is_due() and not self._logged_scores():
             self._evaluate_and_log()
         while not self._is_over():
@@ -57,6 +58,7 @@ class Run:
     def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
         """Log a finished step, and save and evaluate where that is due. From here on, no stop loses the step."""
         self.done, began = step, time.perf_counter()
+        self.rewards.progress.global_step = step
         snapshot = self._snapshot()
         metrics["time/step"] += time.perf_counter() - began
         tokens = sum(reply.length for group in groups for reply in group.replies)
