@@ -23,6 +23,7 @@ from _lora_grpo.run import hardware, lock, pulse, resume, signals
 from _lora_grpo.run.rescue import Rescue
 from _lora_grpo.run.running import Outcome as Outcome
 from _lora_grpo.run.running import Run
+from _lora_grpo.scoring import golds
 from ckpt import Checkpoint
 from engine import Engine
 from errors import RunError, notice
@@ -146,9 +147,11 @@ def _rewards(opts: Options, stack: ExitStack) -> Rewards:
 
 
 def _check_data(opts: Options, rewards: Rewards, train: Prompts, held_out: list[Prompts]) -> None:
-    for data in (train, *held_out):
-        if data.missing_answer and "accuracy" in rewards.weights:
-            raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
+    if "accuracy" in rewards.weights:
+        for data in (train, *held_out):
+            if data.missing_answer:
+                raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
+            golds.check(data)
     if opts.save_best and opts.mode == "train" and not held_out:
         raise RunError("--save_best needs an evaluation: give --eval_data or --eval_holdout, and --eval_steps above 0")
 
