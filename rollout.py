@@ -5,91 +5,124 @@ weights that are live at that moment. That is the whole of the bounded queue, an
 plain synchronous loop. Only the main thread talks to other ranks.
 """
 
+from __future__ import annotations
+
 import hashlib
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import Future, as_completed
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpo
 import ranks
 import rewards
+from _lora_grpo.run.rollout_report import Report
 from engine import Engine, Group, Reply, Request, Sampling
-from errors import notice
+from errors import RunError
 from models import Base
 from options import Options
-from prompts import Order, Prompt, Prompts
+from prompts import Prompts
 from rewards import Rewards
 
-_PATIENCE = 3  # bad steps in a row before a warning
+if TYPE_CHECKING:
+    from episodes import Episodes
+
+
+class RolloutError(RunError):
+    """A batch failed on some rank. Every rank raises this together, so they can still save a checkpoint."""
 
 
 @dataclass
 class Batch:
-    """Groups on their way. `mine` maps a place in the batch to its request and its replies' scores to come."""
+    """Groups on their way. `mine` maps a place in the batch to its request, and to when that was scored."""
 
     rows: list[int]
     version: int
-    mine: dict[int, tuple[Request, Future[list[Future[float]]]]] = field(default_factory=dict)
+    mine: dict[int, tuple[Request, Future[float]]] = field(default_factory=dict)
     began: float = field(default_factory=perf_counter)
     seconds: float = 0.0  # until the last score
+    error: RunError | None = None  # on this rank
 
 
 class Rollout:
     def __init__(
-        self, engine: Engine, base: Base, prompts: Prompts, scorer: Rewards, opts: Options, position: Any = None
+        self,
+        engine: Engine,
+        base: Base,
+        prompts: Prompts,
+        scorer: Rewards,
+        opts: Options,
+        position: Any = None,
+        episodes: Episodes | None = None,
     ) -> None:
         """`position` is what `position()` gave in the run that this one continues."""
         self._engine, self._base, self._prompts, self._scorer, self._opts = engine, base, prompts, scorer, opts
-        taken, self._owed = (position["taken"], deque(position["queued"])) if position else (0, deque())
-        self._order = Order(prompts.indices, opts.num_episodes, opts.seed, not opts.no_shuffle, taken)
+        self._episodes = episodes
+        self._order = prompts.order(opts, position["taken"] if position else 0)
+        self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
         self._queue: deque[Batch] = deque()
-        self._pool = ThreadPoolExecutor(opts.reward_workers)
+        self._unfinished: dict[str, Any] | None = None  # the position before a step that is under way, or failed
         self._speakers = [rank for rank, servers in enumerate(ranks.gather(engine.servers)) if servers]
-        stops = () if opts.ignore_eos else base.stop_ids
-        self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p, stops)
-        self._streaks = {"tied": 0, "cut": 0}
+        self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p)
+        if not opts.ignore_eos:
+            self._sampling = replace(self._sampling, stop_ids=base.stop_ids, stop_texts=tuple(opts.stop))
+        self._report = Report(opts, prompts.sources, has_tools=bool(episodes and episodes.schemas))
+
+    def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
+        """The groups of `step` with their rewards, the same on every rank; and their metrics."""
+        began = perf_counter()
+        self._unfinished = self.position()
+        self._scorer.progress.global_step, self._scorer.progress.max_steps = step - 1, steps
+        self._fill_queue(step, steps, version)
+        batch = self._queue.popleft()
+        sampled = groups = self.finish(batch)
+        seconds = batch.seconds
+        if self._opts.dynamic_sampling:
+            more, more_seconds = self._sample_in_place_of_ties(groups, step, version)
+            sampled, seconds = groups + more, seconds + more_seconds
+            groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]
+        self._unfinished = None
+
+        metrics = self._report.of(sampled)
+        metrics["rollout/staleness"] = fmean(step - 1 - group.version for group in groups)
+        return groups, metrics | {"time/rollout": seconds, "time/wait": perf_counter() - began}
 
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
+        if self._unfinished:
+            return self._unfinished
         queued = [*(batch.rows for batch in self._queue), *self._owed]
         return {"taken": self._order.position, "queued": queued, "ordering": self._prompts.ordering(self._opts)}
 
     def exhausted(self) -> bool:
         return not (self._queue or self._owed or self._order.has_more())
 
-    def collect(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
-        """`sample`, with each reply's advantage filled in."""
-        groups, metrics = self.sample(step, steps, version)
-        for group in groups:
-            values = grpo.advantages([reply.reward for reply in group.replies], self._opts.advantage_estimator)
-            for reply, advantage in zip(group.replies, values, strict=True):
-                reply.advantage = advantage
-        return groups, metrics
+    def _fill_queue(self, step: int, steps: int, version: int) -> None:
+        """Start the batches of this step and of those that may be sampled ahead, unless they are on their way."""
+        last = min(step + self._opts.max_staleness, steps)
+        for ahead in range(step + len(self._queue), last + 1):
+            rows = self._owed.popleft() if self._owed else self._order.take(self._opts.rollout_batch_size)
+            if rows:
+                self._queue.append(self._start_training(rows, ahead, version))
 
-    def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
-        """The groups of `step` with their rewards, the same on every rank; and their metrics."""
-        opts, began = self._opts, perf_counter()
-        for ahead in range(step + len(self._queue), min(step + opts.max_staleness, steps) + 1):
-            if rows := self._owed.popleft() if self._owed else self._order.take(opts.rollout_batch_size):
-                self._queue.append(self._start_training(rows, version, ahead))
-        batches = [self._queue.popleft()]
-        sampled = self.finish(batches[0])
-        wanted = len(sampled)
-        for attempt in range(opts.dynamic_sampling_tries if opts.dynamic_sampling else 0):
-            if not (rows := self._order.take(wanted - sum(not group.tied for group in sampled))):
+    def _sample_in_place_of_ties(self, groups: list[Group], step: int, version: int) -> tuple[list[Group], float]:
+        """DAPO's dynamic sampling: further groups until as many are untied as the step began with; and the seconds."""
+        more: list[Group] = []
+        seconds = 0.0
+        for attempt in range(self._opts.dynamic_sampling_tries):
+            untied = sum(not group.tied for group in groups + more)
+            rows = self._order.take(len(groups) - untied)
+            if not rows:
                 break
-            batches.append(self._start_training(rows, version, (step, attempt)))
-            sampled += self.finish(batches[-1])
-        groups = sorted(sampled, key=lambda group: group.tied)[:wanted] if opts.dynamic_sampling else sampled
-        metrics = self._metrics(sampled) | {"rollout/staleness": fmean(step - 1 - group.version for group in groups)}
-        return groups, metrics | {"time/rollout": sum(b.seconds for b in batches), "time/wait": perf_counter() - began}
+            batch = self._start_training(rows, (step, attempt), version)
+            more += self.finish(batch)
+            seconds += batch.seconds
+        return more, seconds
 
-    def _start_training(self, rows: list[int], version: int, key: Any) -> Batch:
+    def _start_training(self, rows: list[int], key: Any, version: int) -> Batch:
         return self.start(self._prompts, rows, self._sampling, self._scorer.weights, key, version)
 
     def start(
@@ -97,73 +130,90 @@ class Rollout:
     ) -> Batch:
         """Hand this rank's share of `rows` to the engine. `parts` weighs the rewards, and `key` varies the seeds."""
         batch = Batch(rows, version)
-        for place, row in enumerate(rows):
-            if self._speakers[place % len(self._speakers)] == ranks.rank():
-                digest = hashlib.blake2b(repr((self._opts.seed, key, row)).encode(), digest_size=7).digest()
-                request = Request(prompts[row], int.from_bytes(digest, "big"))
-                batch.mine[place] = request, Future()
-                score = partial(self._score, request.prompt, parts)
-                request.replies.add_done_callback(partial(self._score_group, score, batch.mine[place][1]))
-        self._engine.submit([request for request, _ in batch.mine.values()], sampling)
+        places = [place for place in range(len(rows)) if self._speakers[place % len(self._speakers)] == ranks.rank()]
+        try:
+            requests = [Request(prompts[rows[place]], self._seed(key, rows[place])) for place in places]
+            if self._episodes:
+                self._episodes.begin(requests, prompts, sampling)
+        except RunError as error:
+            batch.error = error
+            return batch
+        for place, request in zip(places, requests, strict=True):
+            scored: Future[float] = Future()
+            batch.mine[place] = request, scored
+            request.replies.add_done_callback(partial(self._start_scoring, request, parts, scored))
+        self._engine.submit(requests, sampling)
         return batch
 
     def finish(self, batch: Batch) -> list[Group]:
         """Wait for a batch, and give every rank all of it."""
-        mine, ended = {}, batch.began
-        for place, (request, scores) in batch.mine.items():
-            mine[place] = Group(request.prompt, request.replies.result(), batch.version)
-            ended = max(ended, *(score.result() for score in scores.result()))
-        everyone = ranks.gather((mine, ended - batch.began))
-        batch.seconds = max(seconds for _, seconds in everyone)
-        found = {place: group for theirs, _ in everyone for place, group in theirs.items()}
-        return [found[place] for place in range(len(batch.rows))]
+        mine: dict[int, Group] = {}
+        try:
+            mine = self._wait_for(batch)
+        except RunError as error:
+            batch.error = error
+        everyone = ranks.gather((mine, batch.seconds, batch.error and str(batch.error)))
+        groups: dict[int, Group] = {}
+        for theirs, seconds, failure in everyone:
+            if failure:
+                raise RolloutError(failure) from batch.error
+            groups |= theirs
+            batch.seconds = max(batch.seconds, seconds)
+        return [groups[place] for place in range(len(batch.rows))]
 
-    def _score_group(self, score: Callable[[Reply], float], scores: Future[Any], replies: Future[list[Reply]]) -> None:
-        """Runs as soon as one group is sampled, while the engine goes on with the others."""
-        scores.set_result([] if replies.exception() else [self._pool.submit(score, r) for r in replies.result()])
+    def _wait_for(self, batch: Batch) -> dict[int, Group]:
+        """This rank's groups by their places. The first to fail ends the wait."""
+        for scored in as_completed(scored for _, scored in batch.mine.values()):
+            batch.seconds = max(batch.seconds, scored.result() - batch.began)
+        requests = {place: request for place, (request, _) in batch.mine.items()}
+        if self._episodes:
+            self._episodes.end(list(requests.values()))  # only now, since a reward may read an environment
+        return {place: Group(one.prompt, one.replies.result(), batch.version) for place, one in requests.items()}
 
-    def _score(self, prompt: Prompt, parts: dict[str, float], reply: Reply) -> float:
-        """Fill in a reply's text and rewards, and return the time."""
+    def _seed(self, key: Any, row: int) -> int:
+        digest = hashlib.blake2b(repr((self._opts.seed, key, row)).encode(), digest_size=7).digest()
+        return int.from_bytes(digest, "big")
+
+    # The two callbacks below run as soon as one group is ready, while the engine goes on with the others.
+
+    def _start_scoring(
+        self, request: Request, parts: dict[str, float], scored: Future[float], sampled: Future[list[Reply]]
+    ) -> None:
+        try:
+            replies = sampled.result()
+            if not request.worlds:  # an episode has read its own turns
+                for reply in replies:
+                    self._decode(reply)
+            environments = self._episodes.environments(request) if self._episodes else ()
+            scoring = self._scorer.score_group(request.prompt, replies, list(parts), environments)
+        except Exception as error:
+            scored.set_exception(error)
+        else:
+            scoring.add_done_callback(partial(self._add_up, replies, parts, scored))
+
+    def _add_up(
+        self, replies: list[Reply], parts: dict[str, float], scored: Future[float], scoring: Future[Any]
+    ) -> None:
         opts = self._opts
-        # Special tokens stay, since some models' <think> is one.
-        reply.text = self._base.tokenizer.decode([token for token in reply.ids if token not in self._base.stop_ids])
-        about: dict[str, Any] = {"where": prompt.where, "prompt": prompt.text, "finished": reply.finished}
-        for name in parts:
-            reply.rewards[name] = self._scorer.score(name, reply.text, prompt.answer, prompt.row, **about)
-        reply.reward = sum(weight * reply.rewards[name] for name, weight in parts.items())
+        if error := scoring.exception():
+            scored.set_exception(error)
+            return
+        rewards.weigh(replies, parts)
         if opts.overlong_buffer and opts.overlong_buffer_len:
-            reply.rewards["overlong"] = rewards.overlong(
-                len(reply.ids), opts.generate_max_len, opts.overlong_buffer_len
-            )
-            reply.reward += reply.rewards["overlong"]
-        return perf_counter()
+            for reply in replies:
+                penalty = rewards.overlong(reply.length, opts.generate_max_len, opts.overlong_buffer_len)
+                reply.rewards["overlong"] = penalty
+                reply.reward += penalty
+        scored.set_result(perf_counter())
 
-    def _metrics(self, groups: Sequence[Group]) -> dict[str, float]:
-        replies = [reply for group in groups for reply in group.replies]
-        metrics = {f"rollout/reward_{name}": fmean(r.rewards[name] for r in replies) for name in replies[0].rewards}
-        metrics["rollout/reward"] = reward = fmean(reply.reward for reply in replies)
-        metrics["rollout/response_len"] = fmean(len(reply.ids) for reply in replies)
-        metrics["rollout/truncated"] = cut = fmean(not reply.finished for reply in replies)
-        metrics["rollout/tied_groups"] = tied = fmean(group.tied for group in groups)
-        self._warn(
-            "tied",
-            tied == 1,
-            f"every group has been tied for {_PATIENCE} steps (mean reward {reward:.2g}), so there is nothing to learn "
-            "from. The task is too hard or too easy, or the reward cannot read the replies: look at them with "
-            "--save_trajectories, add a partial reward to --rewards, or raise --n_samples_per_prompt.",
-        )
-        self._warn(
-            "cut",
-            cut > 0.5 and not self._opts.ignore_eos,
-            f"most replies have been cut off at {self._opts.generate_max_len} tokens for {_PATIENCE} steps, and one "
-            "that is cut off before its answer earns nothing. Raise --generate_max_len, or ask for less in "
-            "--system_prompt.",
-        )
-        return metrics
+    def _decode(self, reply: Reply) -> None:
+        """Special tokens stay in the text, since some models' <think> is one."""
+        said = [token for token in reply.ids if token not in self._base.stop_ids]
+        reply.text = self._opts.reply_prefix + self._base.tokenizer.decode(said)
+        reply.messages = [{"role": "assistant", "content": reply.text}]
 
-    def _warn(self, kind: str, bad: bool, message: str) -> None:
-        if kind in self._streaks:
-            self._streaks[kind] = self._streaks[kind] + 1 if bad else 0
-            if self._streaks[kind] == _PATIENCE:
-                del self._streaks[kind]
-                notice(f"Warning: {message}")
+    def collect(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
+        """`sample`, with the advantages assigned."""
+        groups, metrics = self.sample(step, steps, version)
+        grpo.assign_advantages(groups, self._opts)
+        return groups, metrics

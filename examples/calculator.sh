@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# SmolLM2-135M learns to hand five-digit sums to a calculator, and to report its result. Flags override those below.
+set -euo pipefail
+source "$(dirname "$0")/../scripts/_venv.sh"
+
+DATA=${DATA:-runs/calculator_data}
+
+python "$ROOT/examples/calculator.py" "$DATA"
+# The model's own chat template has no place for tools. The only reward is the accuracy of the last turn.
+launch --standalone "$ROOT/train_colocate.py" \
+  --pretrain HuggingFaceTB/SmolLM2-135M-Instruct --prompt_data "$DATA" \
+  --tools "$ROOT/examples/calculator.py:calculator" --chat_template "$ROOT/examples/tools.jinja" --max_turns 2 \
+  --rollout_batch_size 4 --n_samples_per_prompt 8 --generate_max_len 80 --temperature 0.9 \
+  --lora_rank 16 --actor_learning_rate 1e-4 --max_steps 8 \
+  "$@"

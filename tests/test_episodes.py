@@ -1,0 +1,312 @@
+"""Whole runs of episodes, in the built-in engine. `test_turns.py` has the single episode, and SGLang has its own."""
+
+import json
+import re
+import threading
+from itertools import groupby
+from statistics import fmean, stdev
+
+import pytest
+import torch
+import transformers
+import worlds
+from support import (
+    ONE_GRADIENT,
+    REWARD,
+    adapter,
+    assert_close,
+    at_start,
+    flags,
+    lines,
+    metrics,
+    on_two_ranks,
+    plain_model,
+    replies,
+    run,
+    write_lines,
+)
+from test_vision import picture_task, processor_output
+from worlds import THREE_TURNS, assert_plain_episodes, episode_gap, turns_of
+
+from _lora_grpo.scoring import usercode
+from errors import RunError
+
+FAMILIES = ["llama", "qwen3_5", "gemma4", "lfm2"]
+SYNCS = {
+    "merged": "--sync_method merged --enable_engine_sleep",
+    "adapter": "--sync_method adapter",
+    "checkpoint": "--sync_method checkpoint",
+    "ahead": "--max_staleness 1 --max_steps 4",
+}
+RESUMED = (
+    f"{THREE_TURNS} --environment {worlds.__file__}:OftenTied --rewards environment=2 --dynamic_sampling "
+    "--eval_steps 1 --max_eval_samples 3"
+)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, model, llama):
+    """Two real ranks. One torchrun trains every job."""
+    out = tmp_path_factory.mktemp("episodes")
+    jobs = {name: flags(model(name), out / name, f"{ONE_GRADIENT} {THREE_TURNS}") for name in FAMILIES}
+    pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
+    jobs["vision"] = flags(model("qwen3_vl"), out / "vision", pictures)
+    for name, more in SYNCS.items():
+        jobs[name] = flags(llama, out / name, f"{THREE_TURNS} --max_steps 2 {more}")
+    jobs["whole"] = flags(llama, out / "whole", RESUMED)
+    jobs["begun"] = flags(llama, out / "resumed", f"{RESUMED} --max_steps 1")
+    jobs["resumed"] = flags(llama, out / "resumed", f"{RESUMED} --load_checkpoint")
+    on_two_ranks(out, jobs)
+    return out
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, family):
+    assert_plain_episodes(model(family), out / family)
+
+
+def test_turns_after_an_image_give_the_plain_gradient(out, model):
+    assert_plain_episodes(model("qwen3_vl"), out / "vision", processor_output(model("qwen3_vl"), out))
+
+
+def test_the_mask_is_zero_at_just_what_the_world_said(out, llama):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    for reply in replies(out / "llama", 1):
+        runs = groupby(zip(reply["mask"], reply["response_ids"], strict=True), lambda pair: pair[0])
+        said = [tokenizer.decode([token for _, token in pairs]) for is_policys, pairs in runs if not is_policys]
+        assert said == [f"user: {message['content']}<end>assistant: " for message in reply["messages"][1::2]]
+        assert re.fullmatch(r"<bos>user: game \d+<end>assistant: ", reply["prompt"])
+        assert reply["reward"] == pytest.approx(reply["rewards"]["environment"] + reply["rewards"]["score"])
+
+
+@pytest.mark.parametrize("name", SYNCS)
+def test_one_version_samples_a_whole_episode(out, llama, name):
+    found = replies(out / name, metrics(out / name)[-1]["step"])
+    (version,) = {reply["weight_version"] for reply in found}
+    sampler, base = plain_model(llama, out / name / f"global_step{version}_lora"), plain_model(llama)
+    with torch.no_grad():
+        assert max(episode_gap(sampler, reply)[1] for reply in found) < 1e-4
+        assert max(episode_gap(base, reply)[1] for reply in found) > 0.01
+    assert max(map(turns_of, found)) == 3
+
+
+def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out):
+    assert_close(adapter(out / "resumed"), adapter(out / "whole"), 0)
+    assert replies(out / "resumed", 3) == replies(out / "whole", 3)
+    assert any(row.get("rollout/tied_groups") for row in metrics(out / "whole"))
+    tag = "eval/OftenTied/environment/mean@1"
+    assert [row[tag] for row in metrics(out / "resumed")] == [row[tag] for row in metrics(out / "whole")]
+    trained = {reply["prompt"] for step in (1, 2, 3) for reply in replies(out / "whole", step)}
+    held_out = {reply["prompt"] for reply in lines(out / "whole" / "evaluations" / "step3.jsonl")}
+    assert len(held_out) == 3 and len(trained) > 3 and not trained & held_out
+
+
+def test_only_the_policys_tokens_count(llama, tmp_path):
+    more = "--use_gspo --overlong_buffer --overlong_buffer_len 140"
+    out = run(llama, tmp_path / "gspo", f"{ONE_GRADIENT} {THREE_TURNS} {more}")
+    assert_plain_episodes(llama, out, per_reply=True)
+    found, logged = replies(out, 1), metrics(out)[0]
+    lengths = [sum(reply["mask"]) for reply in found]
+    assert [reply["rewards"]["overlong"] for reply in found] == pytest.approx([min(0, (10 - n) / 140) for n in lengths])
+    assert logged["rollout/response_len"] == pytest.approx(fmean(lengths))
+    assert logged["rollout/turns"] == pytest.approx(fmean(map(turns_of, found)))
+    assert logged["rollout/reward_std"] == pytest.approx(stdev(reply["reward"] for reply in found))
+    assert logged["sync/logprob_gap"] < 1e-4
+
+
+@torch.no_grad()
+def test_kl_and_entropy_are_means_over_the_policys_tokens(llama, tmp_path):
+    with torch.enable_grad():
+        out = run(llama, tmp_path, f"{THREE_TURNS} --max_steps 2 --use_kl_loss --kl_estimator k2 --entropy_coef 0.01")
+    policy, reference = plain_model(llama, out / "global_step1_lora"), plain_model(llama, out / "global_step1_lora")
+    at_start(reference, out)
+    kl, entropy = [], []
+    for reply in replies(out, 2):
+        kl.append((episode_gap(policy, reply)[0] - episode_gap(reference, reply)[0]).square() / 2)
+        logits = policy(torch.tensor([reply["prompt_ids"] + reply["response_ids"]])).logits[0]
+        predicting = logits[len(reply["prompt_ids"]) - 1 : -1][torch.tensor(reply["mask"]).bool()]
+        entropy.append(torch.distributions.Categorical(logits=predicting).entropy())
+    assert metrics(out)[1]["actor/kl"] == pytest.approx(torch.cat(kl).mean().item(), rel=1e-3)
+    assert metrics(out)[1]["actor/entropy"] == pytest.approx(torch.cat(entropy).mean().item(), rel=1e-4)
+
+
+def user_code(folder, text):
+    """The file's path, and the list `seen` of the module that a run loads from it."""
+    file = folder / "mine.py"
+    file.write_text(f"import random, threading\nseen = []\ndef module_list(): return seen\n{text}")
+    return file, usercode.load(f"{file}:module_list", "")()
+
+
+def calling(folder, name, **arguments):
+    """Flags under which every turn of a random model holds this call."""
+    (folder / "tools.jinja").write_text(
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: "
+    )
+    call = json.dumps({"name": name, "arguments": arguments}, separators=(",", ":"))
+    return f"--chat_template {folder}/tools.jinja --reply_prefix <tool_call>{call}</tool_call> --generate_max_len 400"
+
+
+def test_tools_are_called_and_counted(llama, tmp_path):
+    more = f"--tools {worlds.__file__}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i}"} for i in range(3)])
+    out = run(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {data} {more}")
+    assert_plain_episodes(llama, out)
+    assert {m["content"] for reply in replies(out, 1) for m in reply["messages"] if m["role"] == "tool"} == {"3"}
+    assert metrics(out)[0]["rollout/tool_errors"] == 0
+
+
+def test_a_run_that_calls_no_tool_is_warned_once(llama, tmp_path, capsys):
+    calling(tmp_path, "add")
+    run(llama, tmp_path, f"--tools {worlds.__file__}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
+    assert capsys.readouterr().out.count("no episode has called a tool") == 1
+
+
+COUNTER = '''
+class Counter:
+    def reset(self, **row):
+        seen.append(self)
+        self.target, self.count, self.closed = random.randint(1, 10**6), row["start"], 0
+        row["notes"].append("mine")
+        assert row["notes"] == ["mine"]
+        return f" Count to {self.target}."
+
+    async def increment(self, step: int) -> int:
+        """Count on.
+
+        Args:
+            step: By how much.
+        """
+        self.count += step
+        return self.count
+
+    def get_reward(self):
+        return self.count
+
+    def close(self):
+        self.closed += 1
+
+def still_open(environments, **kwargs):
+    return [float(not environment.closed) for environment in environments]
+'''
+
+
+def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path):
+    file, seen = user_code(tmp_path, COUNTER)
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "Go.", "start": 100 * i, "notes": []} for i in range(2)])
+    more = (
+        f"--environment {file}:Counter --prompt_data {data} --eval_data {data} --eval_steps 1 --max_steps 1 "
+        f"--rewards {file}:still_open --max_turns 3 {calling(tmp_path, 'increment', step=2)}"
+    )
+    found = replies(run(llama, tmp_path, more), 1)
+    for reply in found:
+        counts = [int(message["content"]) for message in reply["messages"] if message["role"] == "tool"]
+        assert counts == [100 * reply["prompt_index"] + 2, 100 * reply["prompt_index"] + 4]
+        assert reply["rewards"] == {"still_open": 1, "environment": counts[-1]}
+        assert re.search(r"Go\. Count to \d+\.", reply["prompt"]) and "close" not in reply["prompt"]
+    assert len({reply["prompt"] for reply in found}) == 2
+    assert [environment.closed for environment in seen] == [1] * (8 + 2 * 2)  # and two evaluations
+
+
+GAME = """
+class Game:
+    def reset(self, seed, row):
+        seen.append(self)
+        self.seed, self.turns, self.closed = seed, 0, 0
+        {reset}
+        return "Begin.", {{}}
+
+    def step(self, text):
+        self.turns += 1
+        {step}
+        return "On.", len(text), self.turns == 3, False, {{}}
+
+    def close(self):
+        self.closed += 1
+"""
+
+
+def game(folder, reset="pass", step="pass", head=""):
+    file, seen = user_code(folder, GAME.format(reset=reset, step=step) + head)
+    return f"--environment {file}:Game --generate_max_len 300", seen
+
+
+def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path):
+    """The first episode's first step returns only once the eleven others have played to the end."""
+    step = "slow(self)"
+    head = """
+ended = threading.Semaphore(0)
+def slow(game):
+    if game is seen[0] and game.turns == 1:
+        assert all(ended.acquire(timeout=100) for _ in range(11))
+    elif game.turns == 3:
+        ended.release()
+"""
+    more, seen = game(tmp_path, step=step, head=head)
+    run(llama, tmp_path, f"{more} --max_steps 1")
+    assert [one.turns for one in seen] == [3] * 12
+    assert sorted(len(list(same)) for _, same in groupby(sorted(one.seed for one in seen))) == [4, 4, 4]
+
+
+def test_slow_resets_run_side_by_side(llama, tmp_path):
+    more, seen = game(tmp_path, reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
+    run(llama, tmp_path, f"{more} --max_steps 1")
+    assert len(seen) == 12
+
+
+def test_an_environment_that_raises_stops_the_run_after_a_checkpoint(llama, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "bad": row == 7} for row in range(9)])
+    step = "assert not (self.bad and self.turns == 2 and is_broken)"
+    more, seen = game(tmp_path, "self.bad = row['bad']", step, "is_broken = [True]\ndef mend(): is_broken.clear()")
+    more += f" --prompt_data {data} --no_shuffle --save_steps 0"
+    with pytest.raises(RunError, match=r"Game\.step raised AssertionError.*d\.jsonl, line 8.*mine\.py, line 14"):
+        run(llama, tmp_path / "run", more)
+    assert [one.closed for one in seen] == [1] * 36
+    usercode.load(f"{tmp_path}/mine.py:mend", "")()
+    resumed = run(llama, tmp_path / "run", f"{more} --load_checkpoint")
+    assert len(seen) == 48  # only the third step was played again
+    assert_close(adapter(resumed), adapter(run(llama, tmp_path / "whole", more)), 0)
+
+
+@pytest.mark.parametrize(
+    ("reset", "step", "message"),
+    [
+        ("1 / 0", "pass", r"Game\.reset raised ZeroDivisionError.*mine\.py, line 9"),
+        ("return str(id(self)), {}", "pass", "different observations"),
+        ("return '', {}", "pass", "prompt is empty"),
+        ("return 'long ' * 500, {}", "pass", "--prompt_max_len"),
+        ("pass", "return 'old', 1, True, {}", r"must return \(observation, reward, terminated, truncated, info\)"),
+        ("pass", "return '', float('nan'), True, False, {}", "finite number"),
+        ("pass", "threading.Event().wait()", r"Game\.step.*--reward_timeout"),
+    ],
+)
+def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, reset, step, message):
+    more, seen = game(tmp_path, reset, step)
+    with pytest.raises(RunError, match=message):
+        run(llama, tmp_path, f"{more} --reward_timeout {1 if 'wait' in step else 100}")
+    assert seen and all(one.closed == 1 for one in seen)
+
+
+def test_threads_stay_bounded_with_8192_episodes(llama, tmp_path):
+    more, seen = game(tmp_path, "self.threads = threading.active_count()", "return '', 0, True, False, {}")
+    before = threading.active_count()
+    sizes = "--rollout_batch_size 64 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
+    run(llama, tmp_path, f"{more} {sizes} --rewards environment --max_steps 1")
+    assert len(seen) == 8192 and max(one.threads for one in seen) < before + 40
+    assert threading.active_count() < before + 40
+
+
+def test_each_source_has_its_reward_and_a_stop_string_stays_in_the_text(llama, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "data_source": name} for name in "aab"])
+    out = run(llama, tmp_path, f"--prompt_data {data} --rewards {REWARD} --max_steps 1 --stop A B C D X Y Z")
+    found = replies(out, 1)
+    for name, rows in {"a": (0, 1), "b": (2,)}.items():
+        own = [reply["reward"] for reply in found if reply["prompt_index"] in rows]
+        assert metrics(out)[0][f"rollout/reward/{name}"] == pytest.approx(fmean(own))
+    stopped = [reply["response"] for reply in found if re.search("[A-DX-Z]", reply["response"])]
+    assert stopped and all(re.search("[A-DX-Z]", text).end() == len(text) for text in stopped)
+
+
+def test_tied_groups_are_no_cause_for_a_warning_beside_an_entropy_bonus(llama, tmp_path, capsys):
+    out = run(llama, tmp_path, "--rewards format --generate_max_len 2 --entropy_coef 0.1")
+    assert all(row["rollout/tied_groups"] == 1 and row["actor/grad_norm"] > 0 for row in metrics(out))
+    assert "tied for" not in capsys.readouterr().out
