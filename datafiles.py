@@ -74,7 +74,8 @@ def read_text(file: Path, flag: str = "the file") -> str:
         data = file.expanduser().read_bytes()
     except OSError as error:
         raise RunError(f"cannot read {flag} {file}: {error.strerror}") from error
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    # Every byte must decode, but only the opening is judged by its looks: formulas would pass for garbled text.
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=12).best()
     if decoded is None:
         raise RunError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
     if decoded.encoding == "cp1252":

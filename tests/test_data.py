@@ -58,6 +58,13 @@ def test_files_as_people_save_them(load, tmp_path, name):
     assert_pairs(load(tmp_path / name)[0])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_formulas_are_not_taken_for_another_encoding(tmp_path, encoding):
+    text = "question,answer\n∫x²dx ≤ π√2,1\na\u00a0b,1\n£5 €6,1\n"
+    (tmp_path / "d.csv").write_bytes(text.encode(encoding))
+    assert datafiles.read_text(tmp_path / "d.csv") == text
+
+
 @given(
     st.lists(st.tuples(*[st.text('ab1,;" \né').map(lambda text: f"x{text}y")] * 2), min_size=1), st.sampled_from(",;\t")
 )

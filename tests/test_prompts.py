@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import resource
 import shutil
 import subprocess
 import sys
@@ -105,7 +104,7 @@ def test_a_layout_gives_its_prompt_and_gold(first, capsys, layout):
     row, question, gold = LAYOUTS[layout]
     prompt = first(row)
     assert (prompt.text, prompt.answer, prompt.alternatives) == (asks(question), gold, ())
-    assert "Warning" not in capsys.readouterr().out or layout == "other options"
+    assert "Warning" not in capsys.readouterr().out
 
 
 def test_alpacas_input_is_kept_when_the_instruction_is_named(first):
@@ -376,6 +375,11 @@ def test_skip_bad_rows_lists_each_and_keeps_the_rest(load, tmp_path, capsys):
     ]
 
 
+def test_a_chat_without_its_answer_is_skipped_too(load):
+    rows = [{"messages": [turn("user", "Q")]}, {"messages": [turn("user", "Q"), turn("assistant", "5")]}]
+    assert load(rows, skip_bad_rows=True)[0].indices == [1]
+
+
 def test_rows_without_an_answer_are_not_bad_when_no_reward_needs_one(load):
     assert load([*sums(1), {"question": "Q"}], skip_bad_rows=True, rewards=("format",))[0].indices == [0, 1]
 
@@ -409,7 +413,7 @@ for file in sys.argv[2:]:
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not hasattr(resource, "RLIMIT_AS"), reason="needs Linux's cap on memory")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 def test_huge_rows_and_images_are_refused_under_a_cap_on_memory(model, tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "wide.png")
     Image.new("1", (20000, 20000)).save(tmp_path / "bomb.png")

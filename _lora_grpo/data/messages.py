@@ -60,10 +60,10 @@ def _message(turn: dict[str, Any], images: list[Any]) -> Message:
     elif turn.get("function_call"):
         calls = cells.parsed(turn["function_call"])
 
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-    if is_parts and (role != "tool" or all("type" in part for part in content)):  # a result may be any JSON
-        content = _joined(content, images)
-    message = {"role": _ROLES[role], "content": cells.as_text(content)}
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        is_result = role == "tool" and not all("type" in part for part in content)  # a result may be any JSON
+        content = content if is_result else _joined(content, images)
+    message: Message = {"role": _ROLES[role], "content": cells.as_text(content)}
     message |= {key: turn[key] for key in _KEPT_FIELDS if turn.get(key)}
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]

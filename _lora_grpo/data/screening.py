@@ -87,8 +87,9 @@ class _Screening:
             if not _fits(self._reader.chat, text, contents, opts.prompt_max_len, where):
                 self._dropped[f"over --prompt_max_len {opts.prompt_max_len}"] += 1
                 return
-            if opts.skip_bad_rows and self._needs_answers and self._reader.columns.gold and not example.gold.answer:
-                raise ValueError(f"no answer in {self._reader.columns.gold}")
+            has_place_for_answer = self._reader.columns.gold or example.is_chat
+            if opts.skip_bad_rows and self._needs_answers and has_place_for_answer and not example.gold.answer:
+                raise ValueError(f"no answer in {self._reader.columns.gold or 'a last message of the assistant'}")
         except MemoryError:
             raise
         except Exception as error:  # chat templates and image decoders raise their own kinds
