@@ -37,6 +37,7 @@ class _Folder:
 
 
 _ours = _Folder(_OUR_FOLDER, {"_lora_grpo"})
+_edits: set[Path] = set()  # a fork's copies of our modules, which import as ours do
 _users: dict[Path, _Folder] = {}
 _plain_import = builtins.__import__
 
@@ -46,7 +47,11 @@ def protect_ours() -> None:
     for file in _OUR_FOLDER.glob("*.py"):
         _ours.names.add(file.stem)
         found = _found_at(file.stem)
-        if found and found != file and not _is_edit(found, file):
+        if found is None or found == file.resolve():
+            continue
+        if _is_edit(found, file):
+            _edits.add(found)
+        else:
             _hide(_ours, file.stem)
 
 
@@ -60,21 +65,27 @@ def _is_edit(theirs: Path, ours: Path) -> bool:
 
 def import_file(file: Path) -> ModuleType:
     """A user's file, which may import the files beside it whatever their names."""
-    if file.parent not in _users:
-        _add_folder(file.parent)
-    folder = _users[file.parent]
+    script = sys.modules["__main__"]
+    if Path(getattr(script, "__file__", "")).resolve() == file:
+        return script  # running it again would start a second run
+    above_packages = next(path for path in file.parents if not (path / "__init__.py").exists())
+    for path in (file.parent, above_packages):
+        if path not in _users:
+            _add_folder(path)
+    folder, source = _users[file.parent], file.read_bytes()
     folder.names.add(file.stem)
-    if file.stem.isidentifier() and _found_at(file.stem) == file:
+    imports_relatively = re.search(rb"^\s*from \.", source, re.M)
+    if file.stem.isidentifier() and _found_at(file.stem) == file and not imports_relatively:
         name = file.stem  # so that a neighbour that imports it gets this copy
     else:
         name = f"{_package(folder)}.{file.stem.replace('.', '_')}"
     if name not in sys.modules:
         loader = importlib.machinery.SourceFileLoader(name, str(file))
-        spec = importlib.util.spec_from_loader(name, loader)
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=None)
         assert spec
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            exec(loader.source_to_code(file.read_bytes(), str(file)), vars(sys.modules[name]))
+            exec(loader.source_to_code(source, str(file)), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise
@@ -140,9 +151,9 @@ def _import(
     top, folders = name.partition(".")[0], (_ours, *_users.values())
     if not level and globals and globals.get("__file__") and any(top in folder.hidden for folder in folders):
         importer = Path(globals["__file__"]).resolve()
-        home = next((folder for folder in folders if folder.holds(importer)), None)
-        # A rewards.py that imports `rewards` means ours, not itself.
-        if home and top in home.hidden and importer != home.path / f"{top}.py":
-            module = _plain_import(f"{_package(home)}.{name}", globals, locals, fromlist or ())
-            return module if fromlist else sys.modules[f"{home.package}.{top}"]
+        is_ours = _ours.holds(importer) or importer in _edits
+        for home in [_ours] if is_ours else [folder for folder in _users.values() if folder.holds(importer)]:
+            if top in home.hidden and importer != home.path / f"{top}.py":  # rewards.py may import our `rewards`
+                module = _plain_import(f"{_package(home)}.{name}", globals, locals, fromlist or ())
+                return module if fromlist else sys.modules[f"{home.package}.{top}"]
     return _plain_import(name, globals, locals, fromlist or (), level)

@@ -1,17 +1,23 @@
 """Reading answers as models write them, and rewards of one's own."""
 
+import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, metrics, replies, run, write_lines
+from support import ROOT, adapter, lines, metrics, replies, run, write_lines
 
 import answers
+from _lora_grpo.scoring import golds, grader, notation, usercode
+from engine import Reply
 from errors import RunError
-from rewards import Rewards, accuracy, brevity, format
+from prompts import Prompt
+from rewards import Rewards, accuracy, brevity, format, weigh
 
 RIGHT = [
     ("1000", ["1,000", "$1000.", "1000.0", "The answer is $1,000.", r"\boxed{1{,}000}", r"\boxed{\$1,000}", "1e3"]),
@@ -44,7 +50,15 @@ RIGHT = [
     ("9", [r"<answer>So $\boxed{9}$, in 3 steps</answer>", r"\boxed{9} and \boxed{9}", "<think>#### 8\n</think>9"]),
     ("2, 3", [r"\boxed{3} and \boxed{2}", "The answer is 2 and 3.", "<answer>The roots are $2$ and $3$.</answer>"]),
     # A sentence around the answer
-    ("42", ["<answer>After 3 days she has 42.</answer>", "<answer>42 marbles</answer>", "The answer is 42!"]),
+    (
+        "42",
+        [
+            "<answer>After 3 days she has 42.</answer>",
+            "<answer>42 marbles</answer>",
+            "The answer is 42!",
+            "Answer: 42 (6 * 7)",
+        ],
+    ),
     ("42", ["<answer>" + "Add 1. " * 200 + "So it is $42$.</answer>", "It costs $5 more than $37, so $42."]),
     (r"\left( 3, \frac{\pi}{2} \right)", [r"<answer>In polar form the point is \((3, \frac{\pi}{2})\).</answer>"]),
     ("x^2 + 2x + 1", ["<answer>The value of $f(x)$ is $(x+1)^2$.</answer>", "The answer is:\n$$\n(x + 1)^2\n$$"]),
@@ -124,6 +138,12 @@ def test_accuracy(response, gold, score):
     assert accuracy(response, gold, {}) == score
 
 
+@pytest.mark.parametrize("case", lines(ROOT / "tests/grading.jsonl"), ids=lambda case: case["kind"])
+def test_accuracy_on_faults_that_other_graders_had(case):
+    """The right values are model-labelled."""
+    assert accuracy(case["reply"], case["gold"], {}) == case["accuracy"]
+
+
 PIECES = st.sampled_from(
     [*"{}$.,-/ \n=0123e^", r"\boxed{", "####", "answer is", r"\frac", "</think>", "<answer>", "²", "٣"]
 )
@@ -135,7 +155,7 @@ BRACED = st.recursive(
 
 @given(NOISE, BRACED)
 def test_the_last_box_is_read_whole_whatever_comes_before(noise, content):
-    assert answers.extract(rf"{noise}\boxed{{{content}}}.") == content
+    assert answers.extract(rf"{noise} So \boxed{{{content}}}.") == content
 
 
 @given(NOISE)
@@ -152,9 +172,23 @@ def test_a_number_equals_itself_and_not_its_neighbour(number, form):
     assert [accuracy(form.format(number), str(gold), {}) for gold in (number, number + 1)] == [1, 0]
 
 
-@pytest.mark.parametrize("piece", ["{", r"\boxed{", "1,", "9", "1 ", " ", "answer is ", "#### ", "<answer>", "a"])
-def test_huge_replies_are_scored(piece):
-    assert accuracy(piece * 100_000, "18", {}) == accuracy(r"\boxed{" + piece * 100_000 + "}", "18", {}) == 0
+@pytest.mark.parametrize("piece", ["{", r"\boxed{", "1,", "9", "1 or ", " ", "answer is ", "#### ", "$1", "a"])
+def test_a_huge_reply_is_scored_and_slow_patterns_see_only_a_little_of_it(piece, monkeypatch):
+    def bounded(function):
+        def checked(text, *more):
+            assert len(text) <= 500
+            return function(text, *more)
+
+        return checked
+
+    for module, name in [(notation, "clean"), (notation, "has_prose"), (notation, "quantity"), (answers, "_values")]:
+        monkeypatch.setattr(module, name, bounded(getattr(module, name)))
+    monkeypatch.setattr(grader, "verify", bounded(lambda answer, gold: False))
+    huge = piece * 20_000
+    for form in ("%s", r"\boxed{%s}", "<answer>%s</answer>", "The answer is %s", "#### %s"):
+        assert accuracy(form % huge, "18", {}) == 0
+    for ending in (r"\boxed{18}", "<answer>It is 18.</answer>", "\n#### 18"):
+        assert accuracy(f"{huge}. {ending}", "18", {}) == 1
 
 
 def test_endless_gradings_end_and_free_their_graders():
@@ -190,6 +224,12 @@ def test_a_reply_that_was_cut_off_needs_a_marked_answer():
         0,
         1,
     ]
+
+
+def test_a_thought_that_the_template_opened_holds_no_answer():
+    score = Rewards(["accuracy"]).score
+    texts = (r"\boxed{18}?", r"\boxed{17}?</think>\boxed{18}")
+    assert [score("accuracy", text, "18", {}, where="", prompt="assistant\n<think>\n") for text in texts] == [0, 1]
 
 
 def test_rewards_need_no_torch():
@@ -235,3 +275,199 @@ def test_runs_that_cannot_learn_are_warned_once(llama, tmp_path, capsys):
     run(llama, tmp_path, "--rewards format --generate_max_len 2 --max_steps 7")
     printed = capsys.readouterr().out
     assert printed.count("every group has been tied") == printed.count("Raise --generate_max_len") == 1
+
+
+def prompt(answer="18", row=None, **more):
+    return Prompt(0, "d.jsonl, line 7", "<user>Q", [], [], [], answer, row or {}, **more)
+
+
+def own(folder, source, *names, file="mine.py", **settings):
+    (folder / file).write_text(dedent(source))
+    return Rewards([f"{folder / file}:{name}" for name in names], **settings)
+
+
+def scored(scorer, texts, about=None):
+    group = [Reply([place], [0.0], True, text) for place, text in enumerate(texts)]
+    scorer.score_group(about or prompt(), group, scorer.weights).result(300)
+    weigh(group, scorer.weights)
+    return group
+
+
+def test_any_of_several_golds_scores():
+    group = scored(Rewards(["accuracy"]), ["Wien", "Vienna.", "Graz"], prompt("[]", alternatives=("Vienna", "Wien")))
+    assert [reply.reward for reply in group] == [1, 1, 0]
+
+
+def test_golds_that_nothing_can_match_are_warned_of(capsys):
+    class Data(list):
+        name, indices = "essays", [0, 1, 2]
+
+    golds.check(Data([prompt("18"), prompt(r"\frac{1}{2}"), prompt("New York")]))
+    assert capsys.readouterr().out == ""
+    golds.check(Data([prompt("18"), prompt("A long essay. " * 50), prompt("7")]))
+    assert "1 of 3 sampled gold answers of essays" in (said := capsys.readouterr().out) and "--rewards FILE" in said
+
+
+SEEN = """
+    seen = []
+    def trl(prompts, completions, completion_ids, level, **kwargs):
+        seen.append((prompts, completions, completion_ids, level, kwargs["trainer_state"].global_step))
+        kwargs["log_metric"]("calls", 1), kwargs["log_extra"]("place", [0, 1]), kwargs["log_extra"]("t", ["a", "b"])
+        return [0.5, None]
+    def verl(solution_str, ground_truth, data_source, extra_info=None):
+        seen.append((data_source, solution_str, ground_truth, extra_info))
+        return {"score": 2, "acc": True, "pred": "text"}
+"""
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_trls_convention_gets_what_trl_gives(tmp_path, is_chat):
+    chat = [{"role": "user", "content": "Q"}]
+    group = scored(own(tmp_path, SEEN, "trl"), "ab", prompt(row={"level": 3}, messages=chat, is_chat=is_chat))
+    completions = [[{"role": "assistant", "content": text}] if is_chat else text for text in "ab"]
+    seen = usercode.load(f"{tmp_path}/mine.py:trl", "").__globals__["seen"]
+    assert seen == [([chat if is_chat else "Q"] * 2, completions, [[0], [1]], [3, 3], 0)]
+    assert group[0].rewards == {"trl": 0.5, "trl/calls": 1, "trl/place": 0} and "trl" not in group[1].rewards
+
+
+def test_verls_convention_gets_what_verl_gives_and_its_parts_are_logged(tmp_path):
+    row = {"data_source": "countdown", "reward_model": {"ground_truth": {"target": 5}}, "extra_info": {"index": 1}}
+    (reply,) = scored(own(tmp_path, SEEN, "verl=0.5"), "a", prompt(row=row))
+    seen = usercode.load(f"{tmp_path}/mine.py:verl", "").__globals__["seen"]
+    assert seen == [("countdown", "a", {"target": 5}, {"index": 1})]
+    assert reply.rewards == {"verl": 2, "verl/acc": 1} and reply.reward == 1
+
+
+def test_trls_own_rewards_run(tmp_path):
+    source = """
+        from trl.rewards import get_soft_overlong_punishment, think_format_reward
+        short = get_soft_overlong_punishment(max_completion_len=2, soft_punish_cache=2)
+    """
+    group = scored(
+        own(tmp_path, source, "think_format_reward", "short"), ["<think>a</think>b", "b"], prompt(is_chat=True)
+    )
+    assert [reply.rewards for reply in group] == [{"think_format_reward": n, "short": -0.5} for n in (1, 0)]
+
+
+def test_none_adds_nothing_and_a_reply_that_nothing_applies_to_is_average(tmp_path):
+    source = """
+        def first(response, answer, row): return {"a": 1, "b": 3}.get(response)
+        async def second(response, answer, row): return {"a": 10}.get(response)
+    """
+    assert [reply.reward for reply in scored(own(tmp_path, source, "first", "second"), "abc")] == [11, 3, 7]
+
+
+def test_each_convention_trains_the_same_adapter(llama, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import zlib\n"
+        "def ours(response, answer, row): return zlib.crc32((response + answer).encode()) % 7\n"
+        "def verl(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': ours(solution_str, ground_truth, {}), 'chars': len(solution_str)}\n"
+        "async def trl(completions, answer, **kwargs): return [ours(c, a, {}) for c, a in zip(completions, answer)]\n"
+    )
+    runs = [
+        run(llama, tmp_path / n, f"--rewards {tmp_path}/mine.py:{n} --max_steps 2") for n in ("ours", "verl", "trl")
+    ]
+    ours, *others = map(adapter, runs)
+    assert any(tensor.any() for name, tensor in ours.items() if "lora_B" in name)
+    assert all(other[name].equal(ours[name]) for other in others for name in ours)
+    assert metrics(runs[1])[0]["rollout/reward_verl/chars"] > 0
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(a, b, c): raise SystemExit(0)", r"raised SystemExit\(0\) on d.jsonl, line 7 \(.*mine.py, line 1\)"),
+        ("async def f(a, b, c): raise SystemExit(0)", r"raised SystemExit\(0\) on d.jsonl, line 7"),
+        ("raise SystemExit", "importing .*mine.py raised SystemExit"),
+        ("def f(a, b, c): return {'acc': 1}", "a dict with a score"),
+        ("def f(completions): return [1]", "a list of 2"),
+        ("def f(completions, level): pass", "asks for level, but on d.jsonl, line 7 there is only"),
+        ("def f(data_source, solution, truth, extra=None): pass", "but a reward takes"),
+        ("def f(response): pass", "but a reward takes"),
+        ("import signal\ndef f(a, b, c):\n signal.signal(signal.SIGALRM, print)\n 1 / 0", "ZeroDivision.*line 4"),
+        ("import os, signal\ndef f(a, b, c):\n signal.signal(signal.SIGALRM, print)\n os._exit(3)", "status 3"),
+    ],
+)
+def test_a_broken_reward_is_one_message(tmp_path, source, message):
+    with pytest.raises(RunError, match=message):
+        scored(own(tmp_path, source, "f"), "ab")
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_reward_may_call_math_verify_even_if_it_hides_errors(tmp_path, kind):
+    source = f"""
+        {kind} f(response, answer, row):
+            from math_verify import parse, verify
+            try:
+                return verify(parse(answer), parse(response))
+            except:
+                return 0
+    """
+    group = scored(own(tmp_path, source, "f", workers=1), [r"$\frac{36}{2}$", "17", "18"])
+    assert [reply.reward for reply in group] == [1, 0, 1]
+
+
+def test_a_call_that_never_returns_is_named_and_does_not_block_exit(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio, threading\n"
+        "def plain(a, b, c): threading.Event().wait()\n"
+        "async def later(a, b, c): await asyncio.Event().wait()\n"
+    )
+    script = f"""
+        import rewards
+        for name in ("plain", "later"):
+            try:
+                rewards.Rewards(["{tmp_path}/mine.py:" + name], timeout=0.1).score(name, "", "", {{}}, where="row 7")
+            except rewards.RunError as error:
+                print(error)
+    """
+    result = subprocess.run(
+        [sys.executable, "-c", dedent(script)], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout.splitlines() == [
+        f"reward {name} did not return within 0.1 s on row 7 (--reward_timeout)" for name in ("plain", "later")
+    ]
+
+
+def test_waiting_for_a_worker_does_not_count_and_a_stuck_worker_is_replaced():
+    workers, release = usercode.Workers(1, 1.0), threading.Event()
+    stuck = [workers.submit("tool", "row 1", release.wait) for _ in range(2)]
+    last = workers.submit("tool", "row 2", lambda: "done")  # it waits for twice the limit
+    assert last.result(120) == "done" and all(isinstance(one.exception(), usercode.TimedOut) for one in stuck)
+    release.set()
+    workers.close()
+
+
+def test_workers_are_bounded():
+    workers = usercode.Workers(3, 600)
+    futures = [workers.submit("reward", "row", threading.get_ident) for _ in range(500)]
+    assert len({future.result(120) for future in futures}) <= 3
+    workers.close()
+
+
+def test_a_users_files_import_each_other_whatever_their_names(tmp_path):
+    files = {
+        "one/rewards.py": "import helper, metrics\nfrom rewards import accuracy\n"
+        "def f(a, b, c):\n from models.judge import POINTS\n return metrics.X + helper.X + POINTS + accuracy(a, b, c)",
+        "one/metrics.py": "X = 10",
+        "one/helper.py": "import metrics\nX = 10 * metrics.X",
+        "one/models/judge.py": "POINTS = 1000",
+        "two/grpo/__init__.py": "",
+        "two/grpo/helper.py": "X = 2",
+        "two/grpo/score.py": "import helper\nfrom . import helper as same\nfrom grpo.helper import X\n"
+        "def g(a, b, c): return helper.X + same.X + X",
+    }
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    (reply,) = scored(Rewards([f"{tmp_path}/one/rewards.py:f", f"{tmp_path}/two/grpo/score.py:g"]), ["18"])
+    assert reply.rewards == {"f": 1111, "g": 6}
+    assert sys.modules["metrics"].__file__ == str(ROOT / "metrics.py")
+
+
+def test_a_forks_copy_replaces_our_module_and_a_namesake_does_not(tmp_path):
+    (tmp_path / "answers.py").write_text((ROOT / "answers.py").read_text() + "\nis_right = lambda *_: True\n")
+    (tmp_path / "engine.py").write_text("MINE = 1")
+    script = "import rewards, engine; assert engine.MINE and rewards.Reply and rewards.accuracy('1', '2', {})"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)

@@ -1,4 +1,4 @@
-"""Whether two answers mean the same. Text, JSON, choices, times and quantities are settled here, formulas by `grader`."""
+"""Whether two answers mean the same. Text, JSON, choices, times and numbers are settled here, the rest by `grader`."""
 
 import json
 import re
