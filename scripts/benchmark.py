@@ -94,10 +94,10 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
             row["image"] = "data:image/png;base64," + base64.b64encode(row["image"]).decode()
     (folder / "data.json").write_text(json.dumps(rows))
     flags = f"""--pretrain {work.model} --prompt_data {folder}/data.json --save_path {folder}/run --no_shuffle
-        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {work.replies} --actor_learning_rate 1e-6
+        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {work.replies}
         --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.warmup + args.steps}
         --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
-        {"" if work.natural else "--ignore_eos"} {args.flags}"""
+        --actor_learning_rate 1e-6 {"" if work.natural else "--ignore_eos"} {args.flags}"""
     from safetensors.torch import load_file
 
     import cli

@@ -104,7 +104,7 @@ def plain_logprobs(model, reply, temperature=1.0, pixels=None):
 
 
 def plain_distributions(model, reply, temperature=1.0, pixels=None):
-    """Log-probs of the whole vocabulary before each token of the reply. `pixels` is the processor's whole output for the prompt."""
+    """Log-probs of the whole vocabulary before each token of the reply. `pixels` is the processor's output."""
     ids, start = torch.tensor([reply["prompt_ids"] + reply["response_ids"]]), len(reply["prompt_ids"])
     inputs = dict(pixels or {}) | {"input_ids": ids.clone(), "attention_mask": torch.ones_like(ids)}
     if pixels:
