@@ -72,7 +72,8 @@ def share_prompts(model: Any) -> None:
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, attend: Any = None, **more: Any) -> Any:
         if attend is None or isinstance(attend, Tree):
-            return patches.attend(module, q, k, v, mask, **({"tree": attend} | more))
+            more.setdefault("tree", attend)
+            return patches.attend(module, q, k, v, mask, **more)
         return attend(module.layer_idx, q, k, v, more["scaling"]), None
 
     patches.share(model)

@@ -423,7 +423,8 @@ def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
         if path.is_dir():
             safe, pickled = path / "adapter_model.safetensors", path / "adapter_model.bin"
             path = pickled if pickled.exists() and not safe.exists() else safe
-        tensors = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        is_safe = path.suffix == ".safetensors"
+        tensors: Any = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
         beside = path.with_name("adapter_config.json")
         config = json.loads(beside.read_text()) if path.stem == "adapter_model" and beside.exists() else {}
         adapter = from_peft(tensors.get("state_dict", tensors))

@@ -112,12 +112,12 @@ class _Piece:
     """Replies to one prompt that fit one pass."""
 
     items: list[_Item]
-    beginning: Sequence[tuple[int, ...]]  # the blocks of the prompt that others may share
+    beginning: list[tuple[int, ...]]  # the blocks of the prompt that others may share
     tokens: int
 
     def tokens_after(self, other: _Piece) -> int:
         """What it adds to a pass that holds `other`."""
-        shared_blocks = commonprefix([self.beginning, other.beginning])  # type: ignore[type-var]
+        shared_blocks = commonprefix([self.beginning, other.beginning])
         return self.tokens - len(shared_blocks) * segments.BLOCK
 
 

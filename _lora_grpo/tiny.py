@@ -104,7 +104,7 @@ def _qwen_vl(family: str) -> tuple[Any, Any]:
     if family == "qwen3_vl":
         vision |= dict(deepstack_visual_indexes=[0, 1])
     if family.startswith("qwen3_5"):
-        text |= dict(head_dim=32, layer_types=["linear_attention", "full_attention"])
+        text |= dict(head_dim=32, layer_types=["linear_attention", "full_attention"], full_attention_interval=2)
         text |= dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=16)
         text["rope_parameters"]["partial_rotary_factor"] = 0.5
     if family == "qwen3_5_moe":

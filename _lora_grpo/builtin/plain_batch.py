@@ -27,7 +27,7 @@ class _Cohort:
         """After the prompt, or after one more token in each row."""
         if tokens is not None:
             self._unread = torch.cat([self._unread, tokens[:, None]], 1)
-        cached = {} if self._cache is None else {"past_key_values": self._cache}
+        cached: dict[str, Any] = {} if self._cache is None else {"past_key_values": self._cache}
         output = self._model(input_ids=self._unread, **cached, use_cache=True, logits_to_keep=1)
         self._cache = output.get("past_key_values")
         if self._cache is not None:  # a model that gives none reads everything again

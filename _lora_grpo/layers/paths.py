@@ -5,7 +5,6 @@ The planner, the trainer and the built-in engine are each handed a path, and ask
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -56,8 +55,8 @@ class PlainPath:
     def prepare(self, model: Any) -> None:
         pass
 
-    def beginning(self, prompt: Prompt) -> Sequence[tuple[int, ...]]:
-        return ()
+    def beginning(self, prompt: Prompt) -> list[tuple[int, ...]]:
+        return []
 
     def tokens(self, prompt: int, replies: int, total: int, longest: int) -> int:
         return replies * (prompt + longest)

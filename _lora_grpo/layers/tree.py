@@ -93,8 +93,8 @@ class Tree:
             if simple and not segment.parent:
                 output = attention.masked(its_query, keys[segment], values[segment], None, rule)
             else:
-                seen = (torch.cat([x[above] for above in segment.lineage()], 2) for x in (keys, values))
-                output = attention.masked(its_query, *seen, self._mask([segment], rule, query.dtype), rule)
+                k, v = (torch.cat([x[above] for above in segment.lineage()], 2) for x in (keys, values))
+                output = attention.masked(its_query, k, v, self._mask([segment], rule, query.dtype), rule)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
@@ -109,8 +109,8 @@ class Tree:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         query, outputs = _with_padding(query), []
         for level, key_places in zip(self._levels, self._key_places, strict=True):
-            rows = (x.transpose(1, 2) for x in (query[level.places], key[key_places], value[key_places]))
-            outputs.append(attention.masked(*rows, self._mask(level.segments, rule, query.dtype), rule).transpose(1, 2))
+            q, k, v = (x.transpose(1, 2) for x in (query[level.places], key[key_places], value[key_places]))
+            outputs.append(attention.masked(q, k, v, self._mask(level.segments, rule, q.dtype), rule).transpose(1, 2))
         return self._unpadded(outputs)
 
     def _looks_ahead(self, rule: Rule) -> bool:
