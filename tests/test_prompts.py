@@ -23,8 +23,10 @@ from support import ROOT, adapter, assert_close, replies, run, write_lines
 import prompts
 from _lora_grpo.data import limits
 from _lora_grpo.data.order import Mixture
+from engine import Reply
 from errors import RunError
 from options import Options
+from rewards import Rewards
 from vision import Images
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -124,6 +126,16 @@ def test_prose_with_no_stated_answer_gets_a_warning(first, capsys):
 def test_a_list_of_golds_is_read_as_alternatives_and_start_up_says_so(first, capsys, gold):
     assert first({"question": "Q", "answer": gold}).alternatives == ("Vienna", "Wien")
     assert "A list of answers is read as alternatives" in capsys.readouterr().out
+
+
+def test_a_reply_scores_with_any_right_answer_and_no_other(first):
+    for row, texts in [
+        ({"answer": ["Vienna", "Wien"]}, ["Vienna", "Wien", "Graz"]),
+        ({"choices": PRIMES, "answer": 2}, ["C", "11", "B"]),
+    ]:
+        group = [Reply([0], [0.0], True, text) for text in texts]
+        Rewards(["accuracy"]).score_group(first({"question": "Q"} | row), group, ["accuracy"]).result()
+        assert [reply.rewards["accuracy"] for reply in group] == [1, 1, 0]
 
 
 def test_a_list_of_numbers_stays_one_answer(first, capsys):
