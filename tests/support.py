@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import peft
@@ -112,7 +113,14 @@ def plain_distributions(model, reply, temperature=1.0, pixels=None):
         inputs["input_ids"][0, start:] = 0  # transformers would take a sampled image token for a slot
     for types in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
         inputs[types] = torch.nn.functional.pad(inputs[types], (0, ids.shape[1] - start))
-    with model.get_input_embeddings().register_forward_pre_hook(lambda module, given: (ids,)):
+
+    def with_the_reply(embedding, given):
+        return torch.cat([given[0][:, :start], ids[:, start:]], 1)
+
+    with ExitStack() as hooks:  # Gemma 4 looks a token up twice
+        for embedding in (module for module in model.get_decoder().modules() if hasattr(module, "num_embeddings")):
+            if embedding.num_embeddings == model.get_input_embeddings().num_embeddings:
+                hooks.enter_context(embedding.register_forward_pre_hook(with_the_reply))
         logits = model(**inputs).logits[0, start - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
