@@ -35,7 +35,8 @@ class BuiltinEngine:
         path = paths.of(base)
         path.prepare(self._model)
         patches.for_sampling(self._model, self._serving)
-        self._packed = {f"{layer}.weight" for layer in lora.linear(self._model) if path.packs_weights}
+        layers = lora.linear(self._model) if path.packs_weights else []
+        self._packed = {f"{name}.weight" for name in layers if type(self._model.get_submodule(name)) is torch.nn.Linear}
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
         if self._worker:

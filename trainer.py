@@ -47,7 +47,7 @@ class Trainer:
         metrics.update(self._means())
 
     def score_passes(self, groups: Sequence[Group], updates: Sequence[Update]) -> None:
-        """Fill in the old, reference and teacher's log-probs, as far as the loss needs them before it can start."""
+        """Fill in the old, reference and teacher's log-probs, as far as the loss needs them. Dropout is on after it."""
         opts, policy = self._opts, self.policy
         updates = [update for update in updates if update]
         # The first update meets the weights of the step's start, so `forward` gives it `old` for free.

@@ -52,6 +52,7 @@ STRANGERS = {  # the source names none of these
     "gpt_neox": (lambda: T.GPTNeoXConfig(**SMALL), ""),
     "mixtral": (lambda: T.MixtralConfig(**tiny.TEXT, num_local_experts=4), ""),
     "bloom": (lambda: T.BloomConfig(vocab_size=272, hidden_size=64, n_layer=2, n_head=4), "tree"),
+    "falcon": (lambda: T.FalconConfig(**SMALL), "tree"),  # its linear layers are a class of its own
     "dynamic": (
         lambda: T.LlamaConfig(**tiny.TEXT, rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)),
         "positions depend on the length",
@@ -63,7 +64,7 @@ STRANGERS = {  # the source names none of these
 def test_an_unknown_family_is_exact_and_shares_if_it_is_ordinary(name, tmp_path, capsys):
     config, reason = STRANGERS[name]
     folder = tiny.save(config(), tmp_path / "model")
-    out = run(folder, tmp_path / "run", ONE_GRADIENT)
+    out = run(folder, tmp_path / "run", f"{ONE_GRADIENT} --sync_method adapter")
     notices = [line for line in capsys.readouterr().out.splitlines() if "plain path" in line]
     assert [reason in line for line in notices] == ([True] if reason else [])
     assert_plain_gradient(folder, out)

@@ -108,6 +108,11 @@ class Overlay:
             a, b = lora.pair(self.adapter, layer)
             output.addmm_(rows @ a.T, b.T, alpha=self.scale)
 
+    def hook(self, layer: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        """`add`, as a forward hook."""
+        if f"{layer}.lora_A.weight" in self.adapter:
+            self.add(layer, inputs[0].flatten(0, -2), output.view(-1, output.shape[-1]))
+
     def factors(self, layer: str, count: int, matrix: str) -> list[experts.Factors]:
         name = f"{layer}.{matrix}"
         if name not in self._by_expert and f"{name}.lora_A.weight" in self.adapter:
@@ -117,12 +122,8 @@ class Overlay:
     @contextmanager
     def applied(self, model: Any, adapter: lora.Adapter, scale: float) -> Iterator[None]:
         """On a model that `for_training` prepared with this overlay, for a while and without gradients."""
-
-        def hook(layer: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            self.add(layer, inputs[0].flatten(0, -2), output.view(-1, output.shape[-1]))
-
         linear = [layer for layer in lora.adapted(adapter) if not lora.is_expert(layer)]
-        hooks = [model.get_submodule(layer).register_forward_hook(partial(hook, layer)) for layer in linear]
+        hooks = [model.get_submodule(layer).register_forward_hook(partial(self.hook, layer)) for layer in linear]
         self.set(adapter, scale)
         try:
             yield
@@ -136,11 +137,13 @@ class Overlay:
 
 
 def for_sampling(model: Any, overlay: Overlay) -> None:
-    """Linear layers read packed weights, and they and the experts add the overlay."""
+    """Linear layers and experts add the overlay, and a plain `nn.Linear` can read a packed weight."""
     _fuse_norms(model)
     for name, module in model.named_modules():
         if type(module) is nn.Linear:
             module.forward = partial(_served_linear, module, name, overlay)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Linear):
+            module.register_forward_hook(partial(overlay.hook, name))
     for name, module in lora.experts(model).items():
         module.forward = partial(experts.forward, module, partial(overlay.factors, name, len(module.down_proj)))
 
@@ -159,8 +162,8 @@ def for_training(model: Any, overlay: Overlay, gradient_checkpointing: bool) -> 
     """`model` has PEFT's layers in it, unless it is a teacher."""
     _fuse_norms(model)
     adapted = lora.layers(model)
-    for name, layer in adapted.items():
-        if not lora.is_expert(name):
+    for layer in adapted.values():
+        if type(layer.base_layer) is nn.Linear:
             layer.forward = partial(_lora_linear, layer)
     for name, module in lora.experts(model).items():
         adapters = partial(_expert_factors, adapted, overlay, name, len(module.down_proj))
