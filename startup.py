@@ -26,6 +26,7 @@ from _lora_grpo.run.running import Run
 from _lora_grpo.scoring import golds
 from ckpt import Checkpoint
 from engine import Engine
+from episodes import Episodes
 from errors import RunError, notice
 from metrics import Log
 from models import Base
@@ -49,6 +50,7 @@ class _Plan:
     rewards: Rewards
     train: Prompts
     held_out: list[Prompts]
+    episodes: Episodes | None
     resumed: Checkpoint | None
 
 
@@ -101,9 +103,13 @@ def _plan(opts: Options, stack: ExitStack) -> _Plan:
         distil.describe(base, opts)
     opts = replace(opts, pretrain=base.name, prompt_max_len=_longest_prompt(opts, base))
 
-    train, held_out = prompts.load(opts, base.tokenizer, base.images)
-    if not (opts.rewards or opts.teacher or opts.environment):
-        opts = replace(opts, rewards=("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",))
+    episodes = stack.enter_context(closing(Episodes(opts, base))) if opts.tools or opts.environment else None
+    train, held_out = episodes.load_prompts() if episodes else prompts.load(opts, base.tokenizer, base.images)
+    specs = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
+    if not (specs or opts.teacher):
+        specs = ("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",)
+    if specs != opts.rewards:
+        opts = replace(opts, rewards=specs)
         rewards = _rewards(opts, stack)
     _check_data(opts, rewards, train, held_out)
 
@@ -122,7 +128,7 @@ def _plan(opts: Options, stack: ExitStack) -> _Plan:
         resume.tell_changes(resumed, opts)
     hardware.tune_for_device(opts)
     notice(f"{base.name} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {opts.engine_type} engine")
-    return _Plan(opts, base, settings, rewards, train, held_out, resumed)
+    return _Plan(opts, base, settings, rewards, train, held_out, episodes, resumed)
 
 
 def _build(plan: _Plan, rescue: Rescue, stack: ExitStack) -> Run:
@@ -134,7 +140,8 @@ def _build(plan: _Plan, rescue: Rescue, stack: ExitStack) -> Run:
     probe = Probe(trainer, engine, sync, opts)
     probe.prove(train[train.indices[0] if train.first_with_image is None else train.first_with_image])
     _publish_first_weights(sync, trainer, resumed, opts)
-    rollout = Rollout(engine, base, train, plan.rewards, opts, resumed.state["data"] if resumed else None)
+    position = resumed.state["data"] if resumed else None
+    rollout = Rollout(engine, base, train, plan.rewards, opts, position, plan.episodes)
     done = resumed.step if resumed else 0
     first_step = done + 1 if resumed else 0
     log = stack.enter_context(closing(Log(opts, first_step if opts.mode == "train" else None)))

@@ -146,7 +146,7 @@ def test_sampling_ahead_skips_and_repeats_no_prompt_across_a_kill(ended, out, ll
 
 
 def test_a_short_soak(tmp_path):
-    """Under the real torchrun. With this seed, the first hit is SIGKILL to the launcher, whose ranks must then end too."""
+    """Under the real torchrun. This seed's first hit is SIGKILL to the launcher, whose ranks must end too."""
     command = [sys.executable, ROOT / "scripts/soak.py", "--hits", "2", "--seed", "57", "--folder", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

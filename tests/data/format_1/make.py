@@ -1,15 +1,13 @@
-"""How these folders were made: `python make.py CHECKOUT`, where CHECKOUT holds commit 38156d6.
+"""How these folders were made: `PYTHONPATH=OLD:OLD/tests python make.py`, where OLD holds commit 38156d6.
 
 Each has a `base` model, a `run` of three steps, and the adapter that the same code reached one step later.
 """
 
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
-sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/tests"]
 import tiny
 import torch
 import transformers
