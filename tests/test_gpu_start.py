@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from support import ROOT, flags
 
 import cli
@@ -20,7 +21,7 @@ import models
 import ranks
 import sglang_engine
 from _lora_grpo.run import hardware
-from _lora_grpo.sglang import client, handles, install, launch
+from _lora_grpo.sglang import client, handles, install, launch, naming
 from _lora_grpo.sglang.pool import Host, Job, Pool
 from engine import Request
 from errors import RunError
@@ -49,9 +50,9 @@ def gpu(monkeypatch, llama, tmp_path):
     return pretend
 
 
-def uses_sglang(opts, base):
+def uses_sglang(opts, base, has_images=False):
     settings = lora.Settings(4, 8, 0.0, ("all-linear",), "true")
-    return hardware.uses_sglang(opts, base, settings, lora.targets(base.skeleton(), settings))
+    return hardware.uses_sglang(opts, base, settings, lora.targets(base.skeleton(), settings), has_images)
 
 
 RESOLVE = """
@@ -159,6 +160,38 @@ def test_auto_takes_a_whole_sglang_on_a_gpu(gpu, monkeypatch):
     assert uses_sglang(*gpu(A100))
     with pytest.raises(RunError, match="must divide this machine's 4 ranks"):
         uses_sglang(*gpu(A100, "--engine_tp_size 3"))
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "reason"),
+    [
+        ("sliding", "", "ignores this model's window of 8 tokens"),
+        ("gemma3", "", "Gemma 3 image"),
+        ("qwen3_moe", "--sync_method adapter", "experts.down_proj: use --sync_method merged, or --target_modules q_p"),
+        ("gpt_oss", "--sync_method adapter", "an adapter on experts"),
+        ("qwen3_5", "--sync_method adapter", "an adapter on in_proj_a"),
+        ("gemma4", "--sync_method adapter", "cannot serve an adapter on"),
+    ],
+)
+def test_what_sglang_would_serve_wrongly_is_refused_or_passed_over(gpu, model, monkeypatch, family, more, reason):
+    monkeypatch.setattr(install, "_NEEDED_ON_GPU", ())
+    pretrain = f"--pretrain {model(family)}"
+    assert not uses_sglang(*gpu(A100, f"{pretrain} {more}"), has_images=True)
+    with pytest.raises(RunError, match=reason):
+        uses_sglang(*gpu(A100, f"{pretrain} {more} --engine_type sglang"), has_images=True)
+    within_window = "--prompt_max_len 4 --generate_max_len 4"
+    assert uses_sglang(*gpu(A100, f"{pretrain} {within_window}"))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
+def test_a_family_that_needs_a_gpu_is_sent_as_the_file_that_sglang_starts_from(model, tmp_path, family):
+    opts = cli.parse(flags(model(family), tmp_path, "--engine_type sglang"))
+    base = models.describe(opts)
+    with pytest.raises(RunError, match="needs a GPU"):
+        uses_sglang(opts, base)
+    sent = naming.published(base.skeleton(), base.weights().state_dict())
+    for name, weight in load_file(model(family) / "model.safetensors").items():
+        assert torch.equal(sent[name], weight)
 
 
 @pytest.mark.parametrize(("capability", "idle"), [(A100, False), (T4, True)])

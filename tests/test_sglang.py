@@ -9,6 +9,7 @@ import pytest
 import torch
 from processes import alive, server_of, wait_for
 from support import (
+    ONE_GRADIENT,
     ROOT,
     SMALL,
     assert_sampled_by_checkpoints,
@@ -21,6 +22,7 @@ from support import (
     run,
 )
 from test_vision import picture_task, processor_output
+from worlds import THREE_TURNS, assert_plain_episodes
 
 from _lora_grpo.sglang import naming
 from errors import RunError
@@ -29,6 +31,7 @@ from errors import RunError
 JOBS = {
     "adapter": "--sync_method adapter --max_staleness 1 --max_steps 50 --actor_learning_rate 1e-3",
     "q_and_v": "--sync_method adapter --target_modules q_proj v_proj layers.1.mlp.gate_proj",
+    "episodes": f"{ONE_GRADIENT} {THREE_TURNS} --sync_method adapter",
     "merged": "--max_samples 3 --eval_steps 2 --max_eval_samples 3",  # the same prompts after every sync
     "resumed": "--max_steps 1",
     "resumed again": "--load_checkpoint",
@@ -57,10 +60,25 @@ def seen(folder):
     return json.loads((folder / "seen.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in list(JOBS)[:-3] if " " not in name])
+@pytest.mark.parametrize("name", [name for name in list(JOBS)[:-3] if name not in ("resumed again", "episodes")])
 def test_the_engine_has_the_log_probs_of_the_saved_adapter(out, llama, name):
     assert not seen(out / name)["error"]
     assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 25, 50] if name == "adapter" else None)
+
+
+def test_episodes_on_two_ranks_match_plain_peft_and_go_on_from_the_cache(out, llama):
+    assert not seen(out / "episodes")["error"]
+    assert_plain_episodes(llama, out / "episodes")
+    turns = seen(out / "episodes")["later_turns"]
+    assert len(turns) > 4
+    for turn in turns:
+        length = len(turn["ids"])
+        episode = next(
+            r for r in replies(out / "episodes", 1) if (r["prompt_ids"] + r["response_ids"])[:length] == turn["ids"]
+        )
+        mask = episode["mask"][: length - len(episode["prompt_ids"])]
+        answer_length = mask[::-1].index(1)
+        assert turn["cached"] >= length - answer_length - 1  # the last sampled token had not been read yet
 
 
 def test_fifty_adapter_syncs_keep_few_adapters_loaded(out):

@@ -16,7 +16,10 @@ from options import Options
 _AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
 
 
-def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str]) -> bool:
+def uses_sglang(
+    opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool = False
+) -> bool:
+    inexact = install.why_inexact(base.config, opts.prompt_max_len + opts.generate_max_len, has_images)
     bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
     if opts.engine_url:
         if settings.rewrites_base:
@@ -24,12 +27,14 @@ def uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list
                 f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
                 "only an adapter: choose another initialisation, or drop --engine_url"
             )
+        if inexact:
+            raise RunError(f"{inexact}. You can drop --engine_url, and use the built-in engine.")
         if bad_adapter:
             raise RunError(f"{bad_adapter}. Servers at --engine_url take only an adapter.")
         return True
     if opts.engine_type == "builtin" or (opts.engine_type == "auto" and not _on_gpu()):
         return False
-    if reason := _why_not_sglang(base) or bad_adapter:
+    if reason := _why_not_sglang(base) or inexact or bad_adapter:
         if opts.engine_type == "sglang":
             raise RunError(f"{reason}. You can use --engine_type builtin instead.")
         notice(f"{reason}. The built-in engine samples instead.")

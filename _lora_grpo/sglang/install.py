@@ -13,6 +13,7 @@ VERSION = "1.0.1"
 _NEEDED = ("fastapi", "uvicorn", "zmq", "msgspec", "aiohttp")
 _NEEDED_ON_GPU = ("sgl_kernel", "flashinfer", "torch_memory_saver")
 _GPU_ONLY = ("gpt_oss", "gemma4")  # they refuse its pure-PyTorch attention
+_WITHOUT_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen3")  # its code for these ignores `sliding_window`
 
 
 def why_unusable(on_gpu: bool) -> str:
@@ -29,6 +30,21 @@ def why_unusable(on_gpu: bool) -> str:
 def why_not_on_device(model_type: str, on_gpu: bool) -> str:
     if not on_gpu and model_type.startswith(_GPU_ONLY):
         return f"SGLang's attention for {model_type} needs a GPU"
+    return ""
+
+
+def why_inexact(config: Any, longest: int, has_images: bool) -> str:
+    """Why SGLang would compute something else than transformers, on sequences of up to `longest` tokens."""
+    if has_images and config.model_type == "gemma3":
+        return "SGLang's usual attention does not let the tokens of a Gemma 3 image see each other"
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None)
+    slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    if text.model_type.startswith(_WITHOUT_WINDOWS) and slides and window and window < longest:
+        return (
+            f"SGLang ignores this model's window of {window} tokens, and --prompt_max_len and --generate_max_len "
+            f"add up to {longest}"
+        )
     return ""
 
 

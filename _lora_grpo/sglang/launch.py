@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import lora
 import ranks
 from errors import notice
 from models import Base
@@ -34,20 +35,30 @@ def flags(base: Base, opts: Options) -> list[str]:
     words += ["--tp-size", str(opts.engine_tp_size)]
     words += ["--random-seed", str((opts.seed + ranks.rank()) % 2**32)]  # no two servers draw the same noise
     if opts.sync_method == "adapter":
-        words += ["--enable-lora", "--max-lora-rank", str(opts.lora_rank), "--lora-target-modules", "all"]
+        words += ["--enable-lora", "--max-lora-rank", str(opts.lora_rank), "--lora-target-modules", *_kinds(base, opts)]
         words += ["--max-device-loras", str(opts.max_staleness + 2)]
     if ranks.device().type == "cuda":
-        words += _gpu_flags(opts)
+        words += _gpu_flags(base, opts)
+    elif "linear_attention" in (getattr(base.config.get_text_config(), "layer_types", None) or ()):
+        words += ["--disable-radix-cache"]  # on a CPU it cannot cache a recurrent state
     return words + shlex.split(os.environ.get("SGLANG_EXTRA_FLAGS", ""))
 
 
-def _gpu_flags(opts: Options) -> list[str]:
+def _kinds(base: Base, opts: Options) -> list[str]:
+    """The kinds of layer that are adapted. With `all`, SGLang would also slow down the experts and the embeddings."""
+    settings = lora.Settings(opts.lora_rank, None, opts.lora_dropout, opts.target_modules, opts.init_lora_weights)
+    return sorted({lora.kind(layer) for layer in lora.targets(base.skeleton(), settings)})
+
+
+def _gpu_flags(base: Base, opts: Options) -> list[str]:
     # The server sees the same GPUs under the same numbers as we do, so CUDA IPC handles need no translation.
     words = ["--base-gpu-id", str(ranks.local_rank())]
     words += ["--mem-fraction-static", str(opts.engine_mem_util or _MEMORY_SHARE)]
     words += ["--max-running-requests", str(_running_requests(opts))]
     if opts.enable_engine_sleep:
         words += ["--enable-memory-saver"]
+    if getattr(base.config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        words += ["--chunked-prefill-size", "-1"]  # Gemma 4's image tokens must all see each other
     if not _has_nvcc():
         notice("No nvcc was found, so SGLang does without FlashInfer, which compiles with it. CUDA_HOME can name one.")
         words += ["--sampling-backend", "pytorch"]

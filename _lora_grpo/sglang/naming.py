@@ -1,5 +1,6 @@
 """The names under which SGLang knows a model's weights, and the adapters that it can serve."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -19,7 +20,14 @@ def published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(model, weights)
+    renamed = revert_weight_conversion(model, weights)
+    return with_gemma3_tower(renamed) if model.config.model_type == "gemma3" else renamed
+
+
+def with_gemma3_tower(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """It was published one level deeper than transformers now saves it."""
+    tower = re.compile(r"^vision_tower\.(vision_model\.)?")
+    return {tower.sub("vision_tower.vision_model.", name): weight for name, weight in weights.items()}
 
 
 def why_not_adapter(layers: Collection[str]) -> str:

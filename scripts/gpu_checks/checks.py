@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from _lora_grpo import tiny
 from gpu_checks import inputs, machine, oracle
 
 _TASK = Path(__file__).with_name("task.py")
@@ -14,7 +15,7 @@ _SMALL = (
 _GRADIENT = "--max_steps 1 --actor_learning_rate 0 --init_lora_weights false --max_norm 1e9 --temperature 0.7"
 _LEARN = "--max_steps 3 --actor_learning_rate 1e-2"
 _EPISODES = "--environment {task}:ThreeTurns --generate_max_len 160"
-_FAMILIES = ("sliding", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
+_FAMILIES = ("gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
 _SERVED_AS_ADAPTER = {  # what SGLang takes as an adapter, where that is not every layer
     "gpt_oss": "q_proj k_proj v_proj o_proj",
     "qwen3_moe": "q_proj k_proj v_proj o_proj",
@@ -50,7 +51,8 @@ class Check:
     def command_lines(self, root: Path) -> list[list[str]]:
         model = inputs.model(self.family, root, wide=self.engine == "sglang")
         paths = {"task": _TASK, "teacher": inputs.model("llama", root, seed=1)}
-        common = ["--pretrain", str(model), "--prompt_data", str(inputs.data(self.family, root))]
+        sees = self.family in tiny.VISION_FAMILIES and (self.engine, self.family) != ("sglang", "gemma3")
+        common = ["--pretrain", str(model), "--prompt_data", str(inputs.data(root, sees))]
         common += ["--rewards", f"{_TASK}:reward", "--dtype", self.dtype, "--engine_type", self.engine]
         return [
             [*common, "--save_path", str(folder), *(word.format(**paths) for word in f"{_SMALL} {flags}".split())]
@@ -81,7 +83,7 @@ def _one_rank(device: str) -> list[Check]:
         Check("adam_offload", "qwen2", oracle.same_adapter, [_LEARN, f"{_LEARN} --adam_offload"]),
         _resume("resume", ranks=1),
     ]
-    for family in _FAMILIES:
+    for family in ("sliding", *_FAMILIES):  # the first is Mistral with a window
         checks.append(_gradient(f"{family}/fp32", family))
         checks.append(_gradient(f"{family}/bf16", family, dtype="bf16"))
         checks[-1].slow = device == "cpu"  # only a GPU has other kernels for bf16
@@ -124,7 +126,7 @@ def _sglang(device: str) -> list[Check]:
     for method in ("adapter", "merged"):  # as the 7B launcher has it
         flags = f"--enable_engine_sleep --sync_method {method}"
         checks.append(served(f"two_ranks/{method}", "qwen2_5_vl", flags, ranks=2, slow=device == "cpu"))
-    for family in _FAMILIES:
+    for family in ("mistral", *_FAMILIES):
         targets = _SERVED_AS_ADAPTER.get(family, "all-linear")
         methods = {
             "adapter": f"--sync_method adapter --target_modules {targets}",

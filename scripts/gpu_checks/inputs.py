@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import transformers
 from PIL import Image
+from safetensors.torch import load, save
 
 from _lora_grpo import tiny
+from _lora_grpo.sglang import naming
 
 _WIDENING = 4  # from heads of 16 to heads of 64, the narrowest that SGLang's fastest kernels take
 _WIDTHS = ("hidden_size", "intermediate_size", "head_dim", "hidden_size_per_layer_input")
@@ -25,6 +27,9 @@ def model(family: str, folder: Path, wide: bool = False, seed: int = 0) -> Path:
         config = transformers.AutoConfig.from_pretrained(path)
         processor = transformers.AutoProcessor.from_pretrained(path) if family in tiny.VISION_FAMILIES else None
         tiny.save(type(config).from_dict(_widened(config.to_dict())), path, seed, processor)
+    if family == "gemma3":
+        file = path / "model.safetensors"
+        file.write_bytes(save(naming.with_gemma3_tower(load(file.read_bytes())), {"format": "pt"}))
     return path
 
 
@@ -43,9 +48,8 @@ def _widened(config: dict[Any, Any]) -> dict[Any, Any]:
 
 
 @functools.cache
-def data(family: str, folder: Path) -> Path:
-    """Three rows; for a vision model, with two images, none and one."""
-    sees = family in tiny.VISION_FAMILIES
+def data(folder: Path, sees: bool) -> Path:
+    """Three rows; for a model that sees, with two images, none and one."""
     for number, shape in enumerate([(60, 150), (170, 90), (100, 64)]):
         pixels = np.random.default_rng(number).integers(0, 255, (*shape, 3), np.uint8)
         Image.fromarray(pixels).save(folder / f"{number}.png")

@@ -56,6 +56,7 @@ def _run_until_one_breaks(checks: list[Check], root: Path, report: Report) -> li
                 continue
             output = log.read_text(errors="replace")
             output = output[max(0, output.rfind("=== train_colocate.py")) :]
+            output = re.split(r"(?m)^.*torch/distributed/elastic/", output)[0]  # torchrun's own report adds nothing
             cause = f"not done after {_SECONDS[check.engine]} s" if worker.poll() is None else _cause(output)
             report.failed(check.name, cause, _shortened(output))
             left = checks[number + 1 :]

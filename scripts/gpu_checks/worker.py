@@ -41,7 +41,7 @@ class SharedServer(OwnServer):
 
 def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
-    method = "adapter" if any(cli.parse(line).sync_method == "adapter" for line in command_lines) else "merged"
+    with_adapter = [opts for opts in map(cli.parse, command_lines) if opts.sync_method == "adapter"]
     servers: list[SharedServer] = []
     flags = launch.flags
 
@@ -51,7 +51,7 @@ def main(jobs: Path) -> None:
         return servers[0]
 
     def flags_for_every_run(base: Any, opts: Any) -> list[str]:
-        return flags(base, replace(opts, sync_method=method, enable_engine_sleep=True, max_staleness=0))
+        return flags(base, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
 
     with patch.object(sglang_engine, "OwnServer", shared_server), patch.object(launch, "flags", flags_for_every_run):
         for number, command_line in enumerate(command_lines):

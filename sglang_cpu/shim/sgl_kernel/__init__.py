@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.utils._device
 
+from .qwen3_5 import OPERATORS
+
 
 def __getattr__(name: str) -> Callable[..., None]:
     if name.startswith("__"):
@@ -36,9 +38,8 @@ torch.utils._device._device_constructors()
 torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
 torch.Tensor.pin_memory = lambda self: self  # type: ignore[method-assign, assignment, misc]
 
-# The Qwen-VL processor imports the Qwen3.5 model, which looks these up. Nothing here calls them.
-for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
-    torch.library.define(f"sgl_kernel::fused_{_name}_cpu", "() -> ()")
+for _name, _operator in OPERATORS.items():
+    setattr(torch.ops.sgl_kernel, _name, _operator)
 
 # A CUDA build of torch answers "cuda" here even without a GPU, and going to sleep would then crash.
 torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
