@@ -10,8 +10,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from _lora_grpo.scoring.usercode import Workers
-
 import prompts
 from _lora_grpo.agents import tools
 from _lora_grpo.agents.calls import Message, Schema, Turn
@@ -22,6 +20,7 @@ from _lora_grpo.agents.template import Template
 from _lora_grpo.agents.tools import Tool
 from _lora_grpo.data.chat import Chat
 from _lora_grpo.scoring import usercode
+from _lora_grpo.scoring.usercode import Workers
 from engine import Reply, Request, Sampling
 from errors import RunError
 from models import Base

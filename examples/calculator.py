@@ -40,7 +40,7 @@ _WORKED_CALL = [
 def _write(folder: Path) -> None:
     rng = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
-    for split, count in (("train", 400), ("test", 48)):
+    for split, count in (("train", 400), ("test", 32)):
         with (folder / f"{split}.jsonl").open("w") as file:
             for _ in range(count):
                 left, right = rng.randint(10_000, 99_999), rng.randint(10_000, 99_999)

@@ -11,5 +11,5 @@ launch --standalone "$ROOT/train_colocate.py" \
   --pretrain HuggingFaceTB/SmolLM2-135M-Instruct --prompt_data "$DATA" \
   --tools "$ROOT/examples/calculator.py:calculator" --chat_template "$ROOT/examples/tools.jinja" --max_turns 2 \
   --rollout_batch_size 4 --n_samples_per_prompt 8 --generate_max_len 80 --temperature 0.9 \
-  --lora_rank 16 --actor_learning_rate 1e-4 --max_steps 8 \
+  --lora_rank 16 --actor_learning_rate 1e-4 --max_steps 4 \
   "$@"
