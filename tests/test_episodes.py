@@ -15,7 +15,6 @@ from support import (
     REWARD,
     adapter,
     assert_close,
-    at_start,
     flags,
     lines,
     metrics,
@@ -118,8 +117,7 @@ def test_only_the_policys_tokens_count(llama, tmp_path):
 def test_kl_and_entropy_are_means_over_the_policys_tokens(llama, tmp_path):
     with torch.enable_grad():
         out = run(llama, tmp_path, f"{THREE_TURNS} --max_steps 2 --use_kl_loss --kl_estimator k2 --entropy_coef 0.01")
-    policy, reference = plain_model(llama, out / "global_step1_lora"), plain_model(llama, out / "global_step1_lora")
-    at_start(reference, out)
+    policy, reference = plain_model(llama, out / "global_step1_lora"), plain_model(llama)
     kl, entropy = [], []
     for reply in replies(out, 2):
         kl.append((episode_gap(policy, reply)[0] - episode_gap(reference, reply)[0]).square() / 2)
