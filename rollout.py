@@ -8,7 +8,7 @@ plain synchronous loop. Only the main thread talks to other ranks.
 from __future__ import annotations
 
 import hashlib
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -129,10 +129,10 @@ class Rollout:
         self, prompts: Prompts, rows: list[int], sampling: Sampling, parts: dict[str, float], key: Any, version: int
     ) -> Batch:
         """Hand this rank's share of `rows` to the engine. `parts` weighs the rewards, and `key` varies the seeds."""
-        batch = Batch(rows, version)
+        batch, seeds = Batch(rows, version), self._seeds(key, rows)
         places = [place for place in range(len(rows)) if self._speakers[place % len(self._speakers)] == ranks.rank()]
         try:
-            requests = [Request(prompts[rows[place]], self._seed(key, rows[place])) for place in places]
+            requests = [Request(prompts[rows[place]], seeds[place]) for place in places]
             if self._episodes:
                 self._episodes.begin(requests, prompts, sampling)
         except RunError as error:
@@ -170,9 +170,15 @@ class Rollout:
             self._episodes.end(list(requests.values()))  # only now, since a reward may read an environment
         return {place: Group(one.prompt, one.replies.result(), batch.version) for place, one in requests.items()}
 
-    def _seed(self, key: Any, row: int) -> int:
-        digest = hashlib.blake2b(repr((self._opts.seed, key, row)).encode(), digest_size=7).digest()
-        return int.from_bytes(digest, "big")
+    def _seeds(self, key: Any, rows: list[int]) -> list[int]:
+        """One for each row. A small source may stand in a batch twice, and then gets other replies the second time."""
+        seeds: list[int] = []
+        earlier: Counter[int] = Counter()
+        for row in rows:
+            name = (self._opts.seed, key, row, earlier[row]) if earlier[row] else (self._opts.seed, key, row)
+            seeds.append(int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=7).digest(), "big"))
+            earlier[row] += 1
+        return seeds
 
     # The two callbacks below run as soon as one group is ready, while the engine goes on with the others.
 
