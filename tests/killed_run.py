@@ -5,6 +5,7 @@ the others when one has failed. A job has `flags`, `ranks`, and maybe a `fault`:
 step `after` is logged, the `call`-th call of `function` is preceded by an `action` from below.
 """
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -125,6 +126,9 @@ def main(file):
     torch.set_num_threads(1)
     os.environ.pop("OMP_NUM_THREADS", None)
     signal.signal(signal.SIGTERM, lambda *args: sys.exit(1))
+    for module in ("torch._dynamo", "transformers.models.llama.modeling_llama", "transformers.AutoTokenizer"):
+        pkgutil.resolve_name(module)  # each rank would import these for itself
+    gc.freeze()  # and its collector would copy every page of ours
     started, results = [], {}
     try:
         for name, job in json.loads(file.read_text()).items():
