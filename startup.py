@@ -119,10 +119,11 @@ def _plan(opts: Options, stack: ExitStack) -> _Plan:
     layers = lora.targets(skeleton, settings)
     if resumed:
         resumed.check_fits(base, settings, layers, train.ordering(opts) if opts.mode == "train" else {})
+    has_images = any(data.first_with_image is not None for data in (train, *held_out))
     opts = replace(
         opts,
         dtype="bf16" if base.dtype == torch.bfloat16 else "fp32",
-        engine_type="sglang" if hardware.uses_sglang(opts, base, settings, layers) else "builtin",
+        engine_type="sglang" if hardware.uses_sglang(opts, base, settings, layers, has_images) else "builtin",
     )
     if resumed and opts.mode == "train":
         resume.tell_changes(resumed, opts)
