@@ -7,6 +7,7 @@ with plain transformers and PEFT on the CPU. gpu_checks/checks.py lists them.
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from fnmatch import fnmatchcase
@@ -27,6 +28,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     args = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the runs under way are ended too
     sys.path.insert(0, str(ROOT))
     os.environ["HF_HUB_OFFLINE"] = "1"
     if args.device == "cpu":

@@ -183,7 +183,7 @@ def test_what_sglang_would_serve_wrongly_is_refused_or_passed_over(gpu, model, m
     assert uses_sglang(*gpu(A100, f"{pretrain} {within_window}"))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "qwen3_5_moe"])
 def test_a_family_that_needs_a_gpu_is_sent_as_the_file_that_sglang_starts_from(model, tmp_path, family):
     opts = cli.parse(flags(model(family), tmp_path, "--engine_type sglang"))
     base = models.describe(opts)

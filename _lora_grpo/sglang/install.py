@@ -12,7 +12,7 @@ VERSION = "1.0.1"
 # `pip install --no-deps sglang` lacks these modules. The first are in sglang_cpu/requirements.txt.
 _NEEDED = ("fastapi", "uvicorn", "zmq", "msgspec", "aiohttp")
 _NEEDED_ON_GPU = ("sgl_kernel", "flashinfer", "torch_memory_saver")
-_GPU_ONLY = ("gpt_oss", "gemma4")  # they refuse its pure-PyTorch attention
+_GPU_ONLY = ("gpt_oss", "gemma4", "qwen3_5_moe")  # it has no pure-PyTorch path for their attention or shared expert
 _WITHOUT_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen3")  # its code for these ignores `sliding_window`
 
 
@@ -29,7 +29,7 @@ def why_unusable(on_gpu: bool) -> str:
 
 def why_not_on_device(model_type: str, on_gpu: bool) -> str:
     if not on_gpu and model_type.startswith(_GPU_ONLY):
-        return f"SGLang's attention for {model_type} needs a GPU"
+        return f"SGLang needs a GPU for {model_type}"
     return ""
 
 

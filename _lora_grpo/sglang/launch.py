@@ -13,6 +13,7 @@ import torch
 
 import lora
 import ranks
+from _lora_grpo.sglang import naming
 from errors import notice
 from models import Base
 from options import Options
@@ -47,7 +48,7 @@ def flags(base: Base, opts: Options) -> list[str]:
 def _kinds(base: Base, opts: Options) -> list[str]:
     """The kinds of layer that are adapted. With `all`, SGLang would also slow down the experts and the embeddings."""
     settings = lora.Settings(opts.lora_rank, None, opts.lora_dropout, opts.target_modules, opts.init_lora_weights)
-    return sorted({lora.kind(layer) for layer in lora.targets(base.skeleton(), settings)})
+    return sorted({lora.kind(layer) for layer in lora.targets(base.skeleton(), settings)} & naming.PROJECTIONS)
 
 
 def _gpu_flags(base: Base, opts: Options) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 import lora
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_PROJECTIONS = {*_ATTENTION, "gate_proj", "up_proj", "down_proj", "qkv_proj", "gate_up_proj"}
+PROJECTIONS = {*_ATTENTION, "gate_proj", "up_proj", "down_proj", "qkv_proj", "gate_up_proj"}
 
 
 def published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ def why_not_adapter(layers: Collection[str]) -> str:
 
 def _problem(kinds: set[str]) -> str:
     """With the adapted layers of one attention or MLP."""
-    if unknown := kinds - _PROJECTIONS:
+    if unknown := kinds - PROJECTIONS:
         return f"an adapter on {min(unknown)}"
     if kinds & {"q_proj", "k_proj", "v_proj"} and not kinds >= {"q_proj", "v_proj"}:
         return "an adapter on attention's inputs without both q_proj and v_proj"
