@@ -82,7 +82,7 @@ def test_a_changed_answer_in_the_last_row_is_other_data(llama, tmp_path):
     more = f"--prompt_data {write_lines(tmp_path / 'rows.jsonl', rows)} --max_steps 1 --load_checkpoint"
     run(llama, tmp_path / "run", more)
     write_lines(tmp_path / "rows.jsonl", [*rows[:-1], rows[-1] | {"answer": "2"}])
-    with pytest.raises(RunError, match="another set-up: the rows"):
+    with pytest.raises(RunError, match="another set-up: the digest of its rows"):
         run(llama, tmp_path / "run", more)
 
 
@@ -146,7 +146,10 @@ def test_weights_that_are_not_numbers_are_never_saved(llama, tmp_path, monkeypat
 
 
 def test_ctrl_c_in_a_program_that_calls_train_saves_and_is_raised(llama, tmp_path, monkeypatch):
+    apply = Trainer.apply
+
     def interrupted(trainer):
+        apply(trainer)
         if (tmp_path / "trajectories/step2.jsonl").exists():
             raise KeyboardInterrupt
 
@@ -195,4 +198,4 @@ def test_a_copy_of_ckpt_needs_few_other_files():
     found = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     ours = {file.removeprefix(f"{ROOT}/") for file in found.stdout.split() if file.startswith(f"{ROOT}/")}
     ours = {file for file in ours if not file.startswith(".venv") and not file.endswith("__init__.py")}
-    assert ours == {"ckpt.py", "errors.py", "lora.py", "ranks.py", "_lora_grpo/run/files.py"}
+    assert ours == {"ckpt.py", "errors.py", "lora.py", "ranks.py", "_lora_grpo/run/files.py", "_lora_grpo/imports.py"}

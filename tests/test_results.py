@@ -175,13 +175,13 @@ def test_save_best_needs_an_evaluation(llama, tmp_path):
 def test_bench_scores_a_model_that_has_no_run_and_stops_where_told(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(evaluation, "_CHUNK", 4)
-    command(f"--mode bench --pretrain {llama} --dtype fp32 --max_eval_samples 6 --eval_n_samples 4 --stop a b c d e")
+    command(f"--mode bench --pretrain {llama} --dtype fp32 --max_eval_samples 6 --eval_n_samples 4 --stop A B C D E")
     printed = capsys.readouterr().out
     assert "at step 0: 4/6" in printed and printed.splitlines()[-1].startswith("base ")
     [file] = tmp_path.glob("runs/*/evaluations/step0.jsonl")
     texts = [reply["response"] for reply in lines(file)]
-    assert len(texts) == 24 and any(text.endswith(tuple("abcde")) for text in texts)
-    assert not any(letter in text[:-1] for text in texts for letter in "abcde")
+    assert len(texts) == 24 and any(text.endswith(tuple("ABCDE")) for text in texts)
+    assert not any(letter in text[:-1] for text in texts for letter in "ABCDE")
 
 
 def test_a_teacher_alone_needs_no_answers_and_its_kl_is_measured_on_sampled_replies(llama, tmp_path):
