@@ -38,11 +38,10 @@ class Episode:
     """The world's side of one reply. See `engine.World`."""
 
     def __init__(self, run: "Episodes", prompt: Prompt, sampling: Sampling, environment: Environment | None) -> None:
-        self.environment = environment
-        self._run, self._prompt, self._sampling = run, prompt, sampling
+        self._run, self._prompt, self._sampling, self._environment = run, prompt, sampling, environment
         self._turns = 0
         self._turn_start = 0  # in the reply's ids
-        self._past = list(prompt.messages)  # with stand-ins for the policy's turns
+        self._past: list[Message] = []  # with stand-ins for the policy's turns
         self._before = prompt.text  # the rendered chat that the next turn goes on from
 
     def answer(self, reply: Reply) -> Future[list[int]]:
@@ -53,8 +52,8 @@ class Episode:
         turn, open_text = self._read_turn(reply)
         answers = await self._act(turn, reply) if reply.finished else []
         ids = self._tokens(answers, open_text, reply) if answers else []
-        if self.environment and self._run.has_reward:
-            reply.rewards["environment"] = await self.environment.reward(is_over=not ids)
+        if self._environment and self._run.has_reward:
+            reply.rewards["environment"] = await self._environment.reward(is_over=not ids)
         return ids
 
     def _read_turn(self, reply: Reply) -> tuple[Turn, str | None]:
@@ -78,9 +77,9 @@ class Episode:
             return []
         if turn.calls:
             return await self._call_tools(turn, reply)
-        if not (self.environment and self._run.has_steps):
+        if not (self._environment and self._run.has_steps):
             return []
-        observation = await self.environment.step(reply.text)
+        observation = await self._environment.step(reply.text)
         if observation is None:
             return []
         if is_last:
@@ -90,7 +89,7 @@ class Episode:
 
     async def _call_tools(self, turn: Turn, reply: Reply) -> list[Message]:
         """One after another, since a call may depend on what the one before it did."""
-        known = self._run.tools | (self.environment.tools if self.environment else {})
+        known = self._run.tools | (self._environment.tools if self._environment else {})
         results = []
         for call in turn.calls:
             content, failed = await tools.run(call, known, self._run.workers, self._prompt.where)
@@ -103,7 +102,7 @@ class Episode:
         template, room = self._run.template, self._sampling.max_tokens - len(reply.ids)
         ids: list[int] = []
         if sum(len(answer["content"]) for answer in answers) < room * _LONGEST_TOKEN:
-            self._before = template.render(self._past, answers, self._prompt.tools, len(self._prompt.images))
+            self._before = template.render(self._prompt, self._past, answers)
             ids = template.between(self._before, answers[0]["role"], open_text, self._sampling.stop_texts)
         if not 0 < len(ids) < room:
             reply.finished = False

@@ -31,10 +31,6 @@ if TYPE_CHECKING:
     from episodes import Episodes
 
 
-class RolloutError(RunError):
-    """A batch failed on some rank. Every rank raises this together, so they can still save a checkpoint."""
-
-
 @dataclass
 class Batch:
     """Groups on their way. `mine` maps a place in the batch to its request, and to when that was scored."""
@@ -64,7 +60,6 @@ class Rollout:
         self._order = prompts.order(opts, position["taken"] if position else 0)
         self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
         self._queue: deque[Batch] = deque()
-        self._unfinished: dict[str, Any] | None = None  # the position before a step that is under way, or failed
         self._speakers = [rank for rank, servers in enumerate(ranks.gather(engine.servers)) if servers]
         self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p)
         if not opts.ignore_eos:
@@ -74,7 +69,6 @@ class Rollout:
     def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
         """The groups of `step` with their rewards, the same on every rank; and their metrics."""
         began = perf_counter()
-        self._unfinished = self.position()
         self._scorer.progress.global_step, self._scorer.progress.max_steps = step - 1, steps
         self._fill_queue(step, steps, version)
         batch = self._queue.popleft()
@@ -84,7 +78,6 @@ class Rollout:
             more, more_seconds = self._sample_in_place_of_ties(groups, step, version)
             sampled, seconds = groups + more, seconds + more_seconds
             groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]
-        self._unfinished = None
 
         metrics = self._report.of(sampled)
         metrics["rollout/staleness"] = fmean(step - 1 - group.version for group in groups)
@@ -92,8 +85,6 @@ class Rollout:
 
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
-        if self._unfinished:
-            return self._unfinished
         queued = [*(batch.rows for batch in self._queue), *self._owed]
         return {"taken": self._order.position, "queued": queued, "ordering": self._prompts.ordering(self._opts)}
 
@@ -146,7 +137,7 @@ class Rollout:
         return batch
 
     def finish(self, batch: Batch) -> list[Group]:
-        """Wait for a batch, and give every rank all of it."""
+        """Wait for a batch, and give every rank all of it. If it failed on one rank, all raise, and so all clean up."""
         mine: dict[int, Group] = {}
         try:
             mine = self._wait_for(batch)
@@ -156,7 +147,7 @@ class Rollout:
         groups: dict[int, Group] = {}
         for theirs, seconds, failure in everyone:
             if failure:
-                raise RolloutError(failure) from batch.error
+                raise RunError(failure) from batch.error
             groups |= theirs
             batch.seconds = max(batch.seconds, seconds)
         return [groups[place] for place in range(len(batch.rows))]

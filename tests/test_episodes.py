@@ -100,6 +100,10 @@ def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out):
     assert len(held_out) == 3 and len(trained) > 3 and not trained & held_out
 
 
+def test_a_base_model_plays_without_a_chat_template(llama, tmp_path):
+    assert_plain_episodes(llama, run(llama, tmp_path, f"{ONE_GRADIENT} {THREE_TURNS} --chat_template none"))
+
+
 def test_only_the_policys_tokens_count(llama, tmp_path):
     more = "--use_gspo --overlong_buffer --overlong_buffer_len 140"
     out = run(llama, tmp_path / "gspo", f"{ONE_GRADIENT} {THREE_TURNS} {more}")

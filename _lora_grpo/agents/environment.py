@@ -24,7 +24,8 @@ class Kind:
         self.name: str = cls.__name__
         self.steps = callable(getattr(cls, "step", None))  # Gymnasium's shape; otherwise TRL's
         self.has_reward = self.steps or callable(getattr(cls, "get_reward", None))
-        self.closes = callable(getattr(cls, "close", None)) and _can_take(cls.close, "self")
+        close = getattr(cls, "close", None)
+        self.closes = callable(close) and _can_take(close, "self")  # with arguments, it is a tool
         if not _can_take(cls):
             raise RunError(f"--environment {spec}: it is made with no arguments, so give them defaults, or subclass it")
         self.tools: dict[str, Tool] = {}

@@ -15,6 +15,7 @@ from _lora_grpo.agents import calls
 from _lora_grpo.agents.calls import Call, Message, Schema, Turn
 from _lora_grpo.data.chat import CUT, Chat
 from errors import RunError, first_line, notice
+from prompts import Prompt
 
 _MARK = "Kx4endOfTurn9"
 _ANSWER = "Kx4answer9"
@@ -77,9 +78,13 @@ class Template:
         content = "" if self._writes_calls else said
         return [{"role": "assistant", "content": content, "tool_calls": requests}, *results]
 
-    def render(self, past: Sequence[Message], answers: Sequence[Message], tools: Sequence[Schema], images: int) -> str:
-        """The chat, with a marked turn and its answers after `past`."""
-        return self._chat.render([*past, *self.exchange(answers, _MARK)], tools, images)
+    def render(self, prompt: Prompt, past: Sequence[Message], answers: Sequence[Message]) -> str:
+        """The chat of an episode: its prompt, its `past` exchanges, then a marked turn and these answers."""
+        messages = [*prompt.messages, *past, *self.exchange(answers, _MARK)]
+        try:
+            return self._chat.render(messages, prompt.tools, len(prompt.images))
+        except TemplateError as error:
+            raise RunError(f"{prompt.where}: the --chat_template refuses a later turn: {first_line(error)}") from error
 
     def between(self, rendered: str, role: str, open_text: str | None, stop_texts: Sequence[str]) -> list[int]:
         """The tokens of `rendered` that follow the marked turn, whose answers have this role.
@@ -126,7 +131,7 @@ class Template:
         )
 
     def _tried(self, answer: Message) -> str:
-        return self.render(_QUESTION, [answer], self._schemas, 0)
+        return self._chat.render([*_QUESTION, *self.exchange([answer], _MARK)], self._schemas)
 
     def _find_seam(self, answer: Message) -> _Seam:
         gap, shown, _ = self._tried(answer).partition(_MARK)[2].partition(_ANSWER)
