@@ -3,6 +3,7 @@
 A reward is `score(response, answer, row)`. One that was written for TRL or verl is called as it would be there.
 """
 
+import math
 import re
 import statistics
 import threading
@@ -25,6 +26,7 @@ Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
 
 _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
+_GRADING_THREADS = 8  # more than the grader has processes, so that a slow formula holds no plain number up
 
 
 def accuracy(response: str, answer: str, row: Row) -> float:
@@ -86,7 +88,8 @@ class Rewards:
             "brevity": partial(brevity, chars=brevity_chars),
         }
         self._own: dict[str, Scorer] = {}
-        self._workers = usercode.Workers(workers, timeout)
+        self._own_workers = usercode.Workers(workers, timeout)
+        self._built_in_workers = usercode.Workers(min(workers, _GRADING_THREADS), math.inf)  # they limit themselves
         for spec in specs:
             name, weight = _split_weight(spec)
             if name not in (*self._built_in, "environment"):
@@ -101,7 +104,7 @@ class Rewards:
         if not file.endswith(".py"):
             raise RunError(f"--rewards {spec}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
         function = usercode.load(spec, "--rewards")
-        if name in (*self._built_in, *self._own, "environment", "overlong", "reward", "std"):  # their tags are taken
+        if name in (*self._built_in, *self._own, "environment", "overlong", "std"):  # their tags are taken
             name = f"{Path(file).stem}_{name}"
         self._own[name] = conventions.scorer(name, function)
         return name
@@ -119,10 +122,12 @@ class Rewards:
                 calls += self._own[name].calls(prompt, replies, self.progress, environments)
             elif name != "environment":  # the episode has filled that one in
                 calls += [self._built_in_call(name, prompt, reply) for reply in replies]
-        futures = [
-            self._workers.submit(f"reward {call.name}", prompt.where, call.function, *call.args, **call.kwargs)
-            for call in calls
-        ]
+        futures = []
+        for call in calls:
+            workers = self._own_workers if call.name in self._own else self._built_in_workers
+            futures.append(
+                workers.submit(f"reward {call.name}", prompt.where, call.function, *call.args, **call.kwargs)
+            )
 
         def record() -> None:
             for call, future in zip(calls, futures, strict=True):
@@ -144,7 +149,8 @@ class Rewards:
         return max(self._built_in[name](response, gold, row) for gold in golds)
 
     def close(self) -> None:
-        self._workers.close()
+        self._own_workers.close()
+        self._built_in_workers.close()
 
     def score(
         self, name: str, response: str, answer: str, row: Row, *, where: str, prompt: str = "", finished: bool = True

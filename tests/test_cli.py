@@ -278,7 +278,9 @@ def migration(model):
 
 def test_the_trl_script_of_the_docs_runs_in_trl_and_here(llama, tmp_path):
     rewards, theirs, ours = migration(llama)[:3]
-    rows = [{"prompt": [{"role": "user", "content": f"What is {n}?"}], "solution": f"{n}"} for n in range(120, 128)]
+    rows = [
+        {"prompt": [{"role": "user", "content": f"What is {n}?"}], "solution": f"It is {n}"} for n in range(120, 128)
+    ]
     write_lines(tmp_path / "train.jsonl", rows)
     (tmp_path / "rewards.py").write_text(rewards)
     (tmp_path / "both.py").write_text(theirs + ours)  # one process, which saves importing torch twice

@@ -338,6 +338,15 @@ def test_verls_convention_gets_what_verl_gives_and_its_parts_are_logged(tmp_path
     assert reply.rewards == {"verl": 2, "verl/acc": 1} and reply.reward == 1
 
 
+def test_a_scorers_setting_is_not_taken_for_the_row(tmp_path):
+    (reply,) = scored(own(tmp_path, "def f(prediction, truth, credit=0.25): return credit", "f"), "a")
+    assert reply.reward == 0.25
+
+
+def test_the_time_limit_is_not_for_built_in_rewards():
+    assert scored(Rewards(["accuracy"], timeout=1e-6), [r"\boxed{\sqrt{324}}"])[0].reward == 1
+
+
 def test_trls_own_rewards_run(tmp_path):
     source = """
         from trl.rewards import get_soft_overlong_punishment, think_format_reward

@@ -96,7 +96,14 @@ class Scorer:
             return [self._as_in_trl(prompt, replies, progress, environments)]
         if "solution_str" in self.parameters:
             return [self._as_in_verl(prompt, reply) for reply in replies]
-        return [Call(self.name, [reply], self.function, (reply.text, prompt.answer, prompt.row)) for reply in replies]
+        known = (prompt.answer, prompt.row) if self._takes_row else (prompt.answer,)
+        return [Call(self.name, [reply], self.function, (reply.text, *known)) for reply in replies]
+
+    @property
+    def _takes_row(self) -> bool:
+        """In a scorer such as `(prediction, truth, partial_credit=0.1)`, the third parameter is a setting."""
+        third = list(self.parameters.values())[2:3]
+        return not (third and isinstance(third[0].default, int | float | str))
 
     def _as_in_trl(
         self, prompt: "Prompt", replies: Sequence[Reply], progress: Progress, environments: Sequence[Any]
@@ -104,7 +111,7 @@ class Scorer:
         call = Call(self.name, replies, self.function, returns_list=True)
         question: Any
         completions: list[Any]
-        if prompt.is_chat or any(len(reply.messages) > 1 for reply in replies):
+        if prompt.is_chat or prompt.tools or environments:
             question = prompt.messages
             completions = [reply.messages or [{"role": "assistant", "content": reply.text}] for reply in replies]
         else:
@@ -127,11 +134,11 @@ class Scorer:
 
     def _as_in_verl(self, prompt: "Prompt", reply: Reply) -> Call:
         labels = prompt.row.get("reward_model")
-        has_own_gold = isinstance(labels, dict) and "ground_truth" in labels
+        gold = labels.get("ground_truth", prompt.answer) if isinstance(labels, dict) else prompt.answer
         offered = {
             "data_source": prompt.row.get("data_source") or prompt.source,
             "solution_str": reply.text,
-            "ground_truth": labels["ground_truth"] if has_own_gold else prompt.answer,  # type: ignore[index]
+            "ground_truth": gold,
             "extra_info": copy.copy(prompt.row.get("extra_info") or {}),
         }
         return Call(self.name, [reply], self.function, kwargs=self._taken(offered, prompt.where))
@@ -178,5 +185,5 @@ def scorer(name: str, function: Callable[..., Any]) -> Scorer:
 def bare_prompt(where: str, text: str, answer: str, row: dict[str, Any]) -> Any:
     """As much of a `Prompt` as rewards read, since that class brings torch with it."""
     return SimpleNamespace(
-        where=where, text=text, answer=answer, row=row, messages=[], is_chat=False, source="", alternatives=()
+        where=where, text=text, answer=answer, row=row, messages=[], tools=[], is_chat=False, source="", alternatives=()
     )

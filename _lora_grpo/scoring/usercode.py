@@ -138,10 +138,13 @@ class Workers:
     def _run(self, call: _Call) -> Any:
         loaded = next((one for one in _loaded if one.thing is call.function and not inspect.isclass(one.thing)), None)
         if not (loaded and loaded.needs_main_thread):
-            with suppress(_NeedsMainThread):
+            try:
                 result = self._timed(call, _in_this_thread, call)
-            if not call.set_a_handler:  # asked in any case, since a bare `except` may have turned it into a score
-                return result
+                if not call.set_a_handler:  # a bare `except` may have turned the refusal into a score
+                    return result
+            except BaseException:
+                if not call.set_a_handler:
+                    raise
         if not loaded:
             raise ValueError(
                 "only a plain function may set a signal handler here, since a method runs in a thread; "
