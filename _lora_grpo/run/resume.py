@@ -69,7 +69,8 @@ def _in_folder(folder: Path) -> Checkpoint:
 
 
 def _has_trained(opts: Options) -> bool:
-    return any("time/step" in row or "rollout/reward" in row for row in metrics.logged_rows(Path(opts.save_path)))
+    rows = metrics.logged_rows(Path(opts.save_path))
+    return any(row["step"] and not any(tag.startswith("bench/") for tag in row) for row in rows)
 
 
 def _newest_to_continue(opts: Options) -> Checkpoint | None:
