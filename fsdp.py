@@ -30,10 +30,7 @@ def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.d
         # One rank has nobody to share frozen weights with, and gathering them would only copy them.
         ignored = {weight for weight in block.parameters() if not weight.requires_grad and size == 1}
         fully_shard(block, mesh=mesh, mp_policy=precision, ignored_params=ignored, reshard_after_forward=True)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device).contiguous())
-            dist.broadcast(getattr(module, name), 0)
+    _receive_buffers(model, device)
     rest = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
     fully_shard(model.get_decoder(), mesh=mesh, mp_policy=precision, ignored_params=rest)
 
@@ -47,6 +44,15 @@ def _receive(weights: Iterable[nn.Parameter], frozen_dtype: torch.dtype, device:
             data = weight.data.to(device, dtype).contiguous()
         dist.broadcast(data, 0)
         torch.utils.swap_tensors(weight, nn.Parameter(data, weight.requires_grad))  # ties survive
+
+
+def _receive_buffers(model: nn.Module, device: torch.device) -> None:
+    owners = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+    dtypes = [getattr(module, name).dtype for module, name in owners]
+    dist.broadcast_object_list(dtypes, 0)  # loading keeps some in fp32, which building from a config does not
+    for (module, name), dtype in zip(owners, dtypes, strict=True):
+        setattr(module, name, getattr(module, name).to(device, dtype).contiguous())
+        dist.broadcast(getattr(module, name), 0)
 
 
 def whole(tensor: Tensor) -> Tensor:

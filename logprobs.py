@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from torch.utils.checkpoint import checkpoint
 
 import ranks
 from _lora_grpo.layers import decoder, patches, proof
@@ -41,19 +41,24 @@ def of_pass(
     return Head.of(model).logprobs(before, batch.target.to(hidden.device), temperature, entropy)
 
 
-def plain(model: Any, groups: Sequence[Group], temperature: float) -> tuple[Tensor, Tensor]:
+def plain(model: Any, groups: Sequence[Group], temperature: float, entropy: bool = True) -> tuple[Tensor, Tensor]:
     """The same for any causal model: one group, a row for each reply, through the model's own forward."""
     (group,) = groups
     longest = max(len(reply.ids) for reply in group.replies)
 
-    def padded(values: list[int]) -> list[int]:
-        return values + [0] * (longest - len(values))  # on the right, where no real token looks
-
-    ids = torch.tensor([group.prompt.ids + padded(reply.ids) for reply in group.replies]).to(decoder.device(model))
-    written = torch.tensor([padded(reply.mask) for reply in group.replies], dtype=torch.bool).to(ids.device)
+    # Padding on the right needs no mask: no real token looks that way.
+    rows = [group.prompt.ids + reply.ids + [0] * (longest - len(reply.ids)) for reply in group.replies]
+    ids = torch.tensor(rows).to(decoder.device(model))
+    written = [(row, at) for row, reply in enumerate(group.replies) for at in reply.written(range(len(reply.ids)))]
+    row, at = torch.tensor(written).to(ids.device).T
     logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest).logits[:, -longest:]
-    logp = (logits[written].float() / temperature).log_softmax(-1)
-    return logp.gather(1, ids[:, -longest:][written][:, None])[:, 0], -(logp.exp() * logp).sum(-1)
+    whole = (logits[row, at].float() / temperature).log_softmax(-1)
+    logp = whole.gather(1, ids[:, -longest:][row, at, None])[:, 0]
+    return logp, checkpoint(_entropy, whole, use_reentrant=False) if entropy else torch.full_like(logp, torch.nan)
+
+
+def _entropy(logp: Tensor) -> Tensor:
+    return -(logp.exp() * logp).sum(-1)
 
 
 # Released names, on top of the above.
@@ -63,21 +68,13 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
 def why_not_shared(config: Any) -> str:
-    """Why the config alone rules sharing out; empty if it does not. Loading the model then proves the rest."""
-    return proof.objection(config)
+    """Why the functions below are not known to be exact for this model; empty if they are."""
+    return proof.doubt(config)
 
 
 def share_prompts(model: Any) -> None:
     """From here on, the model's decoder takes its attention as an argument, `attend`."""
-
-    def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, attend: Any = None, **more: Any) -> Any:
-        if attend is None or isinstance(attend, Tree):
-            more.setdefault("tree", attend)
-            return patches.attend(module, q, k, v, mask, **more)
-        return attend(module.layer_idx, q, k, v, more["scaling"]), None
-
     patches.share(model)
-    AttentionInterface.register(patches.SHARED, attention)
 
 
 def packed_inputs(model: Any, images: Images | None, groups: Sequence[Group]) -> dict[str, Any]:

@@ -29,11 +29,11 @@ class Base:
     images: Images | None
     dtype: torch.dtype
     stop_ids: tuple[int, ...]
-    why_plain: str = ""  # what the proof has against sharing prompts, once the weights are loaded
+    why_plain: str | None = None  # what the proof had against sharing prompts; None until the weights are loaded
 
     @property
     def shares_prompts(self) -> bool:
-        return not (self.why_plain or proof.objection(self.config))
+        return not (proof.doubt(self.config) if self.why_plain is None else self.why_plain)
 
     @property
     def image_token(self) -> int | None:
@@ -72,7 +72,9 @@ def describe(opts: Options, flag: str = "--pretrain") -> Base:
         _check_trainable(config, f"{flag} {name}")
         sees = config.model_type in FAMILIES and config.vision_config is not None
         images = Images(transformers.AutoProcessor.from_pretrained(name), opts.max_pixels) if sees else None
-        tokenizer = images.processor.tokenizer if images else transformers.AutoTokenizer.from_pretrained(name)
+        # With SGLang's packages installed, a Mistral model would get a tokenizer that has no chat template.
+        plain: dict[str, Any] = {"mistral_format": False} if "stral" in config.model_type else {}
+        tokenizer = images.processor.tokenizer if images else transformers.AutoTokenizer.from_pretrained(name, **plain)
     except (ImportError, OSError, ValueError) as error:
         if lora.is_adapter(name):
             raise _adapter_not_model(f"{flag} {name}") from error

@@ -13,7 +13,7 @@ import lora
 import models
 import ranks
 from _lora_grpo.layers import patches, paths, proof
-from errors import RunError, notice
+from errors import notice
 from lora import Adapter
 from models import Base
 
@@ -98,8 +98,6 @@ def prepare(model: Any, base: Base, gradient_checkpointing: bool = False) -> pat
     overlay = patches.Overlay()
     patches.for_training(model.eval(), overlay, gradient_checkpointing)
     base.why_plain = ranks.gather(proof.why_not(model, ranks.device()) if ranks.rank() == 0 else "")[0]
-    if base.why_plain and base.images:
-        raise RunError(f"{base.name} reads images only with shared prompts, which it cannot have: {base.why_plain}")
     if base.why_plain:
         notice(f"{base.name} takes the plain path, which shares no prompt: {base.why_plain}.")
     paths.of(base).prepare(model)

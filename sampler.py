@@ -32,10 +32,10 @@ class BuiltinEngine:
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(ranks.device()))
-        path = paths.of(base)
-        path.prepare(self._model)
+        self._path = paths.of(base)
+        self._path.prepare(self._model)
         patches.for_sampling(self._model, self._serving)
-        layers = lora.linear(self._model) if path.packs_weights else []
+        layers = lora.linear(self._model) if self._path.packs_weights else []
         self._packed = {f"{name}.weight" for name in layers if type(self._model.get_submodule(name)) is torch.nn.Linear}
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
@@ -49,7 +49,7 @@ class BuiltinEngine:
         try:
             self._serving.set(*adapter)
             if requests:
-                Decoding(self._model, self._base, requests, sampling).run()
+                Decoding(self._model, self._path, self._base.tokenizer, requests, sampling).run()
         except Exception as error:
             for request in requests:
                 if not request.replies.done():

@@ -88,7 +88,7 @@ def moved(model, device):
 )
 def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device, family, dtype, kernel):
     opts = Options(pretrain=str(model(family)), dtype=dtype)
-    base = models.describe(opts)
+    base = replace(models.describe(opts), why_plain="")
     policy = base.weights()
     lora.inject(policy, lora.Settings(rank=4))
     patches.for_training(policy.eval(), patches.Overlay(), False)
@@ -115,7 +115,7 @@ def test_the_engine_decodes_pauses_and_rejoins(model, device, family):
     patches.share(served)
     patches.for_sampling(served, patches.Overlay())
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        batch = SharedBatch(moved(served, device), base, [prompt(1), prompt(2)], Sampling(3, 9), True)
+        batch = SharedBatch(moved(served, device), base, [prompt(1), prompt(2)], Sampling(3, 9))
         assert batch.most_rows(2**30) > 1000
         batch.join([0, 1])
         logits = batch.step(torch.zeros(6, dtype=torch.long, device=device))
@@ -134,7 +134,7 @@ def test_the_engines_batch_is_sized_by_the_cards_memory(device, monkeypatch):
 
 
 def test_scores_are_fp32_and_the_heads_slices_fit_the_tensor_cores(device):
-    with FakeTensorMode():
+    with FakeTensorMode(), torch.no_grad():
         x = torch.empty(3, 2, 5, 16, dtype=torch.bfloat16, device=device)
         assert attention.scores(x, x, Rule(0.25)).dtype == torch.float32
         head = Head(torch.nn.Linear(3584, 152064, bias=False, dtype=torch.bfloat16, device=device))

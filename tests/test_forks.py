@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import released_train_colocate
@@ -13,7 +14,9 @@ from support import ROOT, adapter, assert_close, flags, metrics, plain_logprobs,
 
 import cli
 import logprobs
+import models
 from engine import Group, Reply
+from options import Options
 from prompts import Prompt
 
 EDITS = re.findall(r"In `(\w+\.py)`:\n\n```diff\n (.*\n)((?:\+.*\n)+)```", (ROOT / "docs/changing.md").read_text())
@@ -64,6 +67,18 @@ def test_the_released_forward_functions_give_plain_log_probs(llama):
     for given in (attend, lambda *arguments: attend(*arguments)):
         hidden = model.get_decoder()(**inputs, attend=given).last_hidden_state[0]
         torch.testing.assert_close(model.lm_head(hidden[-1]).log_softmax(-1)[13], wanted[-1])
+
+
+def test_without_the_proof_only_the_released_families_are_said_to_share(model):
+    for family, shares in {"llama": True, "qwen2_5_vl": True, "sliding": False, "qwen3_5": False}.items():
+        base = models.describe(Options(pretrain=str(model(family))))
+        assert base.shares_prompts == (not logprobs.why_not_shared(base.config)) == shares
+
+
+def test_a_forks_own_edit_of_a_replys_ids_needs_no_mask():
+    reply = Reply([1, 2], [0.0, 0.0], True)
+    reply.ids.append(3)
+    assert reply.length == 3 and reply.written(reply.ids) == [1, 2, 3] and replace(reply, ids=[1]).mask == [1]
 
 
 def test_the_files_that_people_copy_bring_few_others():

@@ -19,6 +19,7 @@ from support import (
     run,
     write_lines,
 )
+from test_vision import picture_task
 
 import lora
 from _lora_grpo.layers import proof
@@ -27,7 +28,7 @@ from errors import RunError
 
 def long_beginnings(folder):
     """Prompts under a long common beginning, two of which go on alike."""
-    common = "These words come before every question, and are long enough to have a store of their own. " * 2
+    common = "These words come before every question, and are long enough to have a store of their own. " * 3
     questions = [
         "short?",
         "Two of the three also share these words: a?",
@@ -166,3 +167,10 @@ def test_a_relative_base_is_saved_whole_and_an_adapter_is_no_model(llama, tmp_pa
         run(saved, tmp_path / "next")
     with pytest.raises(RunError, match="holds an adapter beside the model"):
         run(shutil.copytree(llama, saved, dirs_exist_ok=True), tmp_path / "next")
+
+
+def test_a_vision_model_that_fails_the_proof_trains_on_text_and_refuses_images(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(proof, "_TOLERANCE", -1)
+    assert_plain_gradient(model("qwen3_5"), run(model("qwen3_5"), tmp_path / "text", ONE_GRADIENT))
+    with pytest.raises(RunError, match="line 1 has an image, but .* is on the plain path"):
+        run(model("qwen3_5"), tmp_path / "images", f"--prompt_data {picture_task(tmp_path)}")

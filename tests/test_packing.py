@@ -85,4 +85,4 @@ def test_a_common_beginning_is_computed_once_in_the_engine_and_once_in_the_train
 
     monkeypatch.setattr(decoder, "hidden_states", counted)
     run(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)} --generate_max_len 2")
-    assert 200 < computed[False] < 330 and 200 < computed[True] < 345  # one prompt after another would be 680
+    assert 290 < computed[False] < 420 and 290 < computed[True] < 435  # one prompt after another would be 950

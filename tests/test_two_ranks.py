@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import tiny
+import transformers
 from support import (
     ONE_GRADIENT,
     adapter,
@@ -23,6 +24,9 @@ from test_vision import picture_task, processor_output
 
 INITS = ["true", "False", "gaussian", "orthogonal", "OLoRA", "pissa", "pissa_niter_3", "eva", "corda", "loftq"]
 FAMILIES = ["sliding", "lfm2", "qwen3_moe", "gpt_oss", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"]
+DEEPSEEK = dict(num_key_value_heads=4, first_k_dense_replace=1, n_routed_experts=4, num_experts_per_tok=2, n_group=1)
+DEEPSEEK |= dict(topk_group=1, moe_intermediate_size=32, kv_lora_rank=16, q_lora_rank=16)
+DEEPSEEK |= dict(qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)
 SAME_RUN = "--use_kl_loss --train_batch_size 6 --eval_steps 2 --max_eval_samples 5 --eval_n_samples 4"
 
 
@@ -48,6 +52,8 @@ def out(tmp_path_factory, model, llama):
         jobs[family] = flags(model(family), out / family, f"{ONE_GRADIENT} --prompt_data {data}")
     for family in ("qwen3_5_moe", "gemma4"):  # the second rank has only a filler, of one token
         jobs[f"{family} idle"] = flags(model(family), out / f"{family}_idle", more["one"])
+    config = transformers.DeepseekV3Config(**tiny.TEXT | DEEPSEEK)  # its router's bias is a buffer that stays in fp32
+    jobs["buffers"] = flags(tiny.save(config, out / "deepseek"), out / "buffers", "--bf16 --max_steps 1")
     for init in INITS:
         more = f"--init_lora_weights {init} --use_kl_loss"
         jobs[init] = flags(llama, out / init, more)
@@ -93,6 +99,10 @@ def test_bf16_with_tied_embeddings_trains_an_fp32_adapter(out, llama):
 @pytest.mark.parametrize("name", ["same", "thin", "adapter", "checkpoint", "ahead"])
 def test_saved_adapters_give_the_engines_log_probs(out, llama, name):
     assert_sampled_by_checkpoints(llama, out / name)
+
+
+def test_a_buffer_that_loading_keeps_in_fp32_reaches_the_other_rank(out):
+    assert metrics(out / "buffers")[0]["sync/logprob_gap"] < 0.05
 
 
 def test_staleness_is_bounded(out):

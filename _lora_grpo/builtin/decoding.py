@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,11 +19,8 @@ from torch import Tensor
 
 import ranks
 from _lora_grpo.builtin import draw
-from _lora_grpo.layers import paths
+from _lora_grpo.layers.paths import Path
 from engine import Reply, Request, Sampling, World
-
-if TYPE_CHECKING:
-    from models import Base
 
 _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
 _CPU_CACHE_BYTES, _GPU_CACHE_SHARE = 2**30, 0.25
@@ -74,11 +71,11 @@ class _Away:
 class Decoding:
     """One call of `submit`. `run` sets each request's future as its group ends."""
 
-    def __init__(self, model: Any, base: Base, requests: Sequence[Request], sampling: Sampling) -> None:
-        self._tokenizer, self._sampling = base.tokenizer, sampling
+    def __init__(self, model: Any, path: Path, tokenizer: Any, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._tokenizer, self._sampling = tokenizer, sampling
         self._requests = sorted(requests, key=lambda request: -len(request.prompt.ids))  # like lengths pad least
         prompts, episodes = [request.prompt for request in self._requests], any(r.worlds for r in requests)
-        self._batch: Batch = paths.of(base).batch(model, base, prompts, sampling, episodes)
+        self._batch: Batch = path.batch(model, prompts, sampling, episodes)
         self._waiting = deque(range(len(requests)))
         self._rows: list[_Row] = []
         self._away: list[_Away] = []

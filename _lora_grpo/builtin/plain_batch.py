@@ -12,7 +12,6 @@ from _lora_grpo.layers import decoder
 
 if TYPE_CHECKING:
     from engine import Sampling
-    from models import Base
     from prompts import Prompt
 
 
@@ -38,7 +37,7 @@ class _Cohort:
 class PlainBatch:
     """See `decoding.Batch`. Episodes do not keep in step, so each is a cohort of its own."""
 
-    def __init__(self, model: Any, base: Base, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> None:
         self._model, self._prompts, self._n = model, prompts, sampling.n
         self._cohort_size = 1 if episodes else sampling.n
         self._rows: list[tuple[_Cohort, int]] = []

@@ -31,9 +31,12 @@ _GROWTH = 64  # tokens by which the rows' own store grows
 
 
 class SharedBatch:
-    """See `decoding.Batch`. A paused reply is a computed segment that continues its prompt."""
+    """See `decoding.Batch`. A paused reply is a computed segment that continues its prompt.
 
-    def __init__(self, model: Any, base: Base, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> None:
+    In `step`, the model's layers call `attend` and `recur` here, as they call a `Tree`'s in any other pass.
+    """
+
+    def __init__(self, model: Any, base: Base, prompts: Sequence[Prompt], sampling: Sampling) -> None:
         self._model, self._images, self._head, self._device = model, base.images, Head.of(model), decoder.device(model)
         self._sampling, self._longest = sampling, max(len(prompt.ids) for prompt in prompts)
         self._waiting = dict(enumerate(segments.of_prompts(prompts, base.image_token)))
@@ -46,7 +49,10 @@ class SharedBatch:
         self._own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, dim]
         self._states: dict[int, State] = {}  # by layer: [rows, ...]
         self._shelf = _Shelf([], self._common, self._device)
-        self._masks: dict[int | None, Tensor] = {}  # of this step, by window
+        # Of the current step. For each row: its number, and its new token's index in its own store and in its text.
+        self._rows = self._slot = self._place = torch.empty(0)
+        self._width = 0  # the most tokens in any row's own store
+        self._masks: dict[int | None, Tensor] = {}  # by window
 
     def most_rows(self, memory: int) -> int:
         """Measured on one token, since layers differ in what they keep."""

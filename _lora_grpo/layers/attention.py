@@ -53,7 +53,7 @@ def _spelled_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: 
 
 def scores(query: Tensor, key: Tensor, rule: Rule) -> Tensor:
     """[..., queries, keys] in fp32: a bf16 score of 30 is off by up to 0.06, and so is its weight's logarithm."""
-    if query.is_cuda and query.dtype != torch.float32 and not query.requires_grad:  # this one has no backward
+    if query.is_cuda and query.dtype != torch.float32 and not torch.is_grad_enabled():  # this one has no backward
         products = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
         products = products.unflatten(0, query.shape[:-2])
     else:

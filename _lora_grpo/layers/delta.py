@@ -1,6 +1,9 @@
 """Qwen3.5's gated delta layers. What a sequence carries is its last convolution inputs and its recurrent state."""
 
-from collections.abc import Sequence
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +16,20 @@ from _lora_grpo.layers.tree import State
 
 def is_delta(module: Any) -> bool:
     return type(module).__name__.endswith("GatedDeltaNet") and hasattr(module, "in_proj_qkv")
+
+
+@contextmanager
+def without_fused_kernel(model: Any) -> Iterator[None]:
+    """The model's own forward in fp32. Where flash-linear-attention is installed, it would be asked, and refuse."""
+    sources: set[Any] = {sys.modules[type(module).__module__] for module in model.modules() if is_delta(module)}
+    rules = {source: source.torch_chunk_gated_delta_rule for source in sources}
+    for source, rule in rules.items():
+        source.torch_chunk_gated_delta_rule = inspect.unwrap(rule)
+    try:
+        yield
+    finally:
+        for source, rule in rules.items():
+            source.torch_chunk_gated_delta_rule = rule
 
 
 def forward(layer: Any, hidden_states: Tensor, *args: Any, tree: Any = None, **more: Any) -> Tensor:
@@ -39,12 +56,13 @@ class _Delta:
         return like.new_zeros(self._carried, layer.conv_dim), memory
 
     def scan(self, inputs: Sequence[Tensor], lengths: Tensor, state: State) -> tuple[Tensor, State]:
-        # transformers hands this to flash-linear-attention's kernel where that is installed.
-        from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
         (mixed, log_decay, strength), (recent, memory) = inputs, state
+        # transformers hands this to flash-linear-attention where that is installed, which has no fp32.
+        rule = sys.modules[type(self._layer).__module__].torch_chunk_gated_delta_rule
+        if mixed.dtype == torch.float32:
+            rule = inspect.unwrap(rule)
         window = torch.cat([recent, mixed], 1)
-        read, memory = torch_chunk_gated_delta_rule(
+        read, memory = rule(
             *self._convolved(window),
             g=log_decay,
             beta=strength,

@@ -18,7 +18,7 @@ import lora
 from _lora_grpo.layers import delta, experts, matmul
 from _lora_grpo.layers.attention import Rule
 
-SHARED = "shared_prompt"  # our attention's name in transformers
+_SHARED = "shared_prompt"  # our attention's name in transformers
 # What a layer may hand its attention that changes nothing in it. `sliding_window` repeats what the mask says.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "sliding_window", "output_attentions", "output_router_logits"}
 
@@ -36,10 +36,10 @@ class _Reach(NamedTuple):
 
 def share(model: Any) -> None:
     """From here on, the model's decoder needs the argument `tree`."""
-    AttentionInterface.register(SHARED, attend)
-    AttentionMaskInterface.register(SHARED, _reach)
+    AttentionInterface.register(_SHARED, _attention)
+    AttentionMaskInterface.register(_SHARED, _reach)
     decoder = model.get_decoder()
-    decoder.config._attn_implementation = SHARED
+    decoder.config._attn_implementation = _SHARED
     for module in decoder.modules():
         if delta.is_delta(module):
             module.forward = partial(delta.forward, module)
@@ -49,7 +49,7 @@ def _reach(mask_function: Callable[..., Tensor], local_size: int | None = None, 
     return _Reach(local_size, mask_function)
 
 
-def attend(
+def _attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -57,11 +57,14 @@ def attend(
     mask: Any,
     *,
     tree: Any = None,
+    attend: Any = None,  # the released way in: a `logprobs.Attend`
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **more: Any,
 ) -> tuple[Tensor, None]:
+    if attend is not None:
+        return attend(module.layer_idx, query, key, value, scaling), None
     if tree is None or not isinstance(mask, _Reach):
         raise Unshareable("its layers do not pass their mask and arguments on to the attention")
     if unknown := [name for name, given in more.items() if given is not None and name not in _HARMLESS]:

@@ -5,6 +5,7 @@ The planner, the trainer and the built-in engine are each handed a path, and ask
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -13,8 +14,10 @@ import logprobs
 from _lora_grpo.builtin.plain_batch import PlainBatch
 from _lora_grpo.builtin.shared_batch import SharedBatch
 from _lora_grpo.layers import patches, segments
+from errors import RunError
 
 if TYPE_CHECKING:
+    from engine import Sampling
     from models import Base
     from packing import Pass
     from prompts import Prompt
@@ -23,7 +26,6 @@ if TYPE_CHECKING:
 class SharedPath:
     """Every token is computed once, however many replies or prompts it stands before."""
 
-    batch = SharedBatch
     mixes_prompts = True  # a pass may hold several
     packs_weights = True  # nothing but a linear layer's own forward reads its weight
 
@@ -44,13 +46,19 @@ class SharedPath:
     def logprobs(self, model: Any, batch: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         return logprobs.of_pass(model, self._base.images, batch, temperature, entropy)
 
+    def batch(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> SharedBatch:
+        """The built-in engine's caches."""
+        return SharedBatch(model, self._base, prompts, sampling)
+
 
 class PlainPath:
     """The model's own forward, with a padded row for each reply. It is exact for any causal model."""
 
-    batch = PlainBatch
     mixes_prompts = False
     packs_weights = False
+
+    def __init__(self, base: Base) -> None:
+        self._base = base
 
     def prepare(self, model: Any) -> None:
         pass
@@ -62,7 +70,19 @@ class PlainPath:
         return replies * (prompt + longest)
 
     def logprobs(self, model: Any, batch: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
-        return logprobs.plain(model, batch.groups, temperature)
+        self._refuse_images([group.prompt for group in batch.groups])
+        return logprobs.plain(model, batch.groups, temperature, entropy)
+
+    def batch(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> PlainBatch:
+        self._refuse_images(prompts)
+        return PlainBatch(model, prompts, sampling, episodes)
+
+    def _refuse_images(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in prompts:
+            if prompt.images:
+                raise RunError(
+                    f"{prompt.where} has an image, but {self._base.name} is on the plain path, which reads none"
+                )
 
 
 Path = SharedPath | PlainPath
@@ -70,4 +90,4 @@ Path = SharedPath | PlainPath
 
 def of(base: Base) -> Path:
     """Ask once the weights are loaded, since loading them holds the proof."""
-    return SharedPath(base) if base.shares_prompts else PlainPath()
+    return SharedPath(base) if base.shares_prompts else PlainPath(base)

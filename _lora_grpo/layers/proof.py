@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import lora
-from _lora_grpo.layers import decoder, patches
+from _lora_grpo.layers import decoder, delta, patches
 from _lora_grpo.layers.attention import Rule
 from _lora_grpo.layers.head import Head
 from _lora_grpo.layers.patches import Unshareable
@@ -23,7 +23,9 @@ from _lora_grpo.layers.tree import Recurrence, Tree
 from errors import first_line
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention"}
+_TRUSTED = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 _TOLERANCE = 1e-3  # of a log-prob. Rounding in fp32 reaches 1e-4; a reply that sees its neighbour is off by far more
+_TRIES_WITH_EXPERTS = 3  # rounding can tip one token to another expert, while a fault shows in every try
 _FAR = 2**20  # a place beyond any window
 _PLAIN_IDS = 128  # no tokenizer puts its image tokens this early
 
@@ -40,15 +42,34 @@ def objection(config: Any) -> str:
     return ""
 
 
+def doubt(config: Any) -> str:
+    """The answer for a caller that has not run the proof: only the plainest families are taken on trust."""
+    text = config.get_text_config()
+    layers = getattr(text, "layer_types", ["sliding_attention"])
+    is_trusted = text.model_type in _TRUSTED and not (
+        getattr(text, "sliding_window", 0) and "sliding_attention" in layers
+    )
+    return objection(config) or (
+        "" if is_trusted else f"sharing is unproved for {text.model_type} until its weights load"
+    )
+
+
 def why_not(model: Any, device: torch.device) -> str:
     """Try `patches.share` on the whole, unsharded model. If this gives a reason, the model is as it was."""
     if reason := objection(model.config):
         return reason
+    for seed in range(_TRIES_WITH_EXPERTS if lora.experts(model) else 1):
+        if not (reason := _try(model, device, seed)):
+            break
+    return reason
+
+
+def _try(model: Any, device: torch.device, seed: int) -> str:
     config = model.get_decoder().config
     own_attention = config._attn_implementation
     try:
-        with torch.no_grad(), _in_fp32_with_noise(model, device):
-            _compare(model, device)
+        with torch.no_grad(), _in_fp32_with_noise(model, device), delta.without_fused_kernel(model):
+            _compare(model, device, seed)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a family that nobody has seen can fail in any way
@@ -57,8 +78,8 @@ def why_not(model: Any, device: torch.device) -> str:
     return ""
 
 
-def _compare(model: Any, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
+def _compare(model: Any, device: torch.device, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
 
     def segment(length: int, parent: Segment | None = None) -> Segment:
         highest = min(_PLAIN_IDS, model.get_input_embeddings().num_embeddings)
@@ -121,7 +142,7 @@ def _in_fp32_with_noise(model: Any, device: torch.device) -> Iterator[None]:
     """The language model on `device`, with a non-zero adapter. Only the block that is running is there."""
     blocks, running = lora.blocks(model), ExitStack()
     in_blocks = set(_tensors(blocks))
-    rest = {x for x in chain(_tensors(model.get_decoder()), _tensors(model.get_output_embeddings()))} - in_blocks
+    rest = {*_tensors(model.get_decoder()), *_tensors(model.get_output_embeddings())} - in_blocks
 
     def enter(block: nn.Module, inputs: Any) -> None:
         running.enter_context(_replaced({x: _upcast(x, device) for x in _tensors(block)}))

@@ -5,21 +5,26 @@ time, and never learns of the tree.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from _lora_grpo.layers import attention
 from _lora_grpo.layers.attention import Rule, Runs
 from _lora_grpo.layers.segments import Segment
+
+_SHORT = 64  # tokens. Segments up to this length are padded alike, and longer ones to less than twice their length
+# On a CPU, a segment keeps its copy of the keys before it unless they are more than this, and so many times its own.
+_MANY_KEYS, _MANY_TIMES = 256, 16
 
 State = tuple[Tensor, ...]  # of a recurrent layer; each part is [sequences, ...]
 
@@ -39,7 +44,7 @@ class Recurrence(Protocol):
 
 @dataclass
 class _Level:
-    """Segments at one depth of the pass, as rows of equal length. They depend only on the levels above."""
+    """Segments of one depth and of like lengths, as rows of equal length. They depend only on the levels above."""
 
     segments: list[Segment]
     lengths: Tensor  # [segments]
@@ -75,9 +80,8 @@ class Tree:
         if query.is_cpu:
             return self._segment_by_segment(query, key, value, rule)
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        if attention.flash_can(query, value, rule) and not self._looks_ahead(rule):
-            return self._all_at_once(query, key, value, rule)[None]
-        return self._level_by_level(query, key, value, rule)[None]
+        is_usual = attention.flash_can(query, value, rule) and not self._looks_ahead(rule)
+        return _recomputed(self._all_at_once if is_usual else self._level_by_level, query, key, value, rule)[None]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Plain causal attention, as a `logprobs.Attend`."""
@@ -93,8 +97,11 @@ class Tree:
             if simple and not segment.parent:
                 output = attention.masked(its_query, keys[segment], values[segment], None, rule)
             else:
-                k, v = (torch.cat([x[above] for above in segment.lineage()], 2) for x in (keys, values))
-                output = attention.masked(its_query, k, v, self._mask([segment], rule, query.dtype), rule)
+                lineage = segment.lineage()
+                seen = [keys[above] for above in lineage], [values[above] for above in lineage]
+                given = its_query, *seen, self._mask([segment], rule, query.dtype), rule
+                is_costly = segment.start > max(_MANY_KEYS, _MANY_TIMES * len(segment.ids))
+                output = _recomputed(_over_parts, *given) if is_costly else _over_parts(*given)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
@@ -158,7 +165,7 @@ class Tree:
         for level in self._levels:
             starts = [ended[segment.parent] if segment.parent else blank for segment in level.segments]
             state = tuple(torch.stack(parts) for parts in zip(*starts, strict=True))
-            output, state = recurrence.scan([x[level.places] for x in inputs], level.lengths, state)
+            output, state = _recomputed(recurrence.scan, [x[level.places] for x in inputs], level.lengths, state)
             ended.update(zip(level.segments, zip(*(part.unbind() for part in state), strict=True), strict=True))
             outputs.append(output)
         if self._keep:
@@ -171,12 +178,12 @@ class Tree:
     @cached_property
     def _levels(self) -> list[_Level]:
         depths: dict[Segment | None, int] = {}
-        by_depth = defaultdict(list)
+        alike = defaultdict(list)
         for segment in self.segments:
             depths[segment] = depths.get(segment.parent, -1) + 1
-            by_depth[depths[segment]].append(segment)
+            alike[depths[segment], ((len(segment.ids) - 1) // _SHORT).bit_length()].append(segment)
         levels = []
-        for segments in by_depth.values():
+        for segments in (alike[kind] for kind in sorted(alike)):
             places = pad_sequence([self._places([one]) for one in segments], batch_first=True, padding_value=self.size)
             levels.append(_Level(segments, (places < self.size).sum(1).to(self._device), places.to(self._device)))
         return levels
@@ -188,6 +195,17 @@ class Tree:
     @cached_property
     def _order(self) -> Tensor:
         return torch.cat([level.places.flatten() for level in self._levels]).argsort()[: self.size]
+
+
+def _over_parts(query: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, rule: Rule) -> Tensor:
+    return attention.masked(query, torch.cat(keys, 2), torch.cat(values, 2), mask, rule)
+
+
+def _recomputed(function: Callable[..., Any], *given: Any) -> Any:
+    """Keep only the inputs for the backward pass. Copies of shared keys, or a scan's states, would be far larger."""
+    if not torch.is_grad_enabled():
+        return function(*given)
+    return checkpoint(function, *given, use_reentrant=False, preserve_rng_state=False)
 
 
 def _with_padding(x: Tensor) -> Tensor:
