@@ -72,9 +72,10 @@ def describe(opts: Options, flag: str = "--pretrain") -> Base:
         _check_trainable(config, f"{flag} {name}")
         sees = config.model_type in FAMILIES and config.vision_config is not None
         images = Images(transformers.AutoProcessor.from_pretrained(name), opts.max_pixels) if sees else None
-        # With SGLang's packages installed, a Mistral model would get a tokenizer that has no chat template.
-        plain: dict[str, Any] = {"mistral_format": False} if "stral" in config.model_type else {}
-        tokenizer = images.processor.tokenizer if images else transformers.AutoTokenizer.from_pretrained(name, **plain)
+        if images:
+            tokenizer = images.processor.tokenizer
+        else:  # with SGLang's packages installed, a Mistral model would get a tokenizer that has no chat template
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False)
     except (ImportError, OSError, ValueError) as error:
         if lora.is_adapter(name):
             raise _adapter_not_model(f"{flag} {name}") from error
