@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 from support import ROOT
 
+from _lora_grpo.scoring import usercode
 from engine import Reply, Request, Sampling
 from episodes import Episodes
 from errors import RunError
@@ -376,3 +377,22 @@ def test_an_episode_that_is_cut_off_ends_on_a_token_of_the_policys(play):
 def test_a_tool_that_cannot_be_shown_is_refused(play, tools, message):
     with pytest.raises(RunError, match=message):
         play("qwen2_5", [], tools=tools)
+
+
+def test_the_examples_calculator_adds_and_runs_no_code():
+    calculator = usercode.load(f"{ROOT}/examples/calculator.py:calculator", "--tools")
+    assert (calculator("48213 + 77190"), calculator("5-7")) == (125403, -2)
+    with pytest.raises(ValueError, match="12 \\+ 34"):
+        calculator("len('abc') + 1")
+
+
+def test_the_examples_game_pays_for_the_right_door_alone():
+    game = usercode.load(f"{ROOT}/examples/doors.py:Doors", "--environment")()
+    observation, _ = game.reset(seed=0)
+    total, over = 0, False
+    while not over:
+        observation, reward, over, _, _ = game.step(observation.split("key is ")[1])
+        total += reward
+    assert total == 1
+    every_door, _ = game.reset(seed=0)
+    assert game.step(every_door)[1:3] == (0, True)
