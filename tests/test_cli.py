@@ -208,6 +208,7 @@ def test_a_wrong_flag_suggests_only_one_that_does_the_same_job(wrong, right):
         ("--bench_latest", "--mode bench"),
         ("--l2 1 --mode bench", "--mode train"),
         ("--eps_clip_high 0.28", "--max_epochs 2"),
+        ("--old_from_engine", "--train_batch_size 8"),
         ("--eps_clip 0.1 --eps_clip_high 4 --policy_loss cispo --max_epochs 2", "--policy_loss ppo"),
         ("--advantage_estimator rloo --teacher big", "--rewards accuracy"),
     ],
@@ -223,7 +224,7 @@ def blocks(page):
     return re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_is_read_as_typed_and_flags_override_it(tmp_path, encoding):
     more = "system_prompt: No\nwandb_run_name: 010\ninit_lora_weights: false\nprompt_data: [é, b]\nlora_alpha: null\n"
     (tmp_path / "c.yaml").write_text(blocks("options.md")[0] + more, encoding, newline="\r\n")

@@ -25,12 +25,13 @@ _DISPLACES = {
 
 def read(path: Path) -> dict[str, Any]:
     """A JSON or YAML file of options by name."""
+    import datafiles  # only now, so that --help needs no package beyond Python's own
+
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(_LARGEST + 1)
-        if len(data) > _LARGEST:
+        if path.expanduser().stat().st_size > _LARGEST:
             raise ValueError("it is larger than 1 MiB")
-        found = json.loads(data) if path.suffix.lower() == ".json" else _yaml(data)
+        text = datafiles.read_text(path, "the options in")
+        found = json.loads(text) if path.suffix.lower() == ".json" else _yaml(text)
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise RunError(f"cannot read the options in {path}: {reason}") from error
@@ -39,17 +40,20 @@ def read(path: Path) -> dict[str, Any]:
     return {str(name).removeprefix("--"): value for name, value in found.items()}
 
 
-def _yaml(data: bytes) -> Any:
+def _yaml(text: str) -> Any:
     """Single values stay the text that was typed, as on a command line: YAML would read `no` and `010` otherwise."""
     import yaml
 
     try:
-        typed, texts = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
+        typed, texts = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise ValueError(str(error).replace(' in "<byte string>",', "")) from error
+        raise ValueError(str(error).replace(' in "<unicode string>",', "")) from error
     if not isinstance(typed, dict):
         return {} if typed is None else typed
-    return {name: v if v is None or isinstance(v, dict) else texts.get(name, v) for name, v in typed.items()}
+    for name, value in typed.items():
+        if value is not None and not isinstance(value, dict):
+            typed[name] = texts.get(name, value)
+    return typed
 
 
 def is_from_a_run(options: Mapping[str, Any]) -> bool:

@@ -36,7 +36,7 @@ def _needs(opts: "Options") -> list[tuple[str, bool, str]]:
     training = opts.mode == "train"
     has_brevity = any(spec.partition("=")[0] == "brevity" for spec in opts.rewards)
     one_update = opts.max_epochs == 1 and opts.train_batch_size == opts.rollout_batch_size * opts.n_samples_per_prompt
-    ratio_is_one = one_update and not (opts.old_from_engine or opts.lora_dropout)
+    ratio_is_one = one_update and not opts.lora_dropout
     return [
         ("--mode train", not training, f"{of('update')} {_TRAINING}"),
         (
@@ -61,9 +61,8 @@ def _needs(opts: "Options") -> list[tuple[str, bool, str]]:
             "eps_clip",
         ),
         (
-            "--max_epochs above 1, a smaller --train_batch_size or --old_from_engine: in a step's first update "
-            "the ratio is 1",
+            "--max_epochs above 1 or a smaller --train_batch_size: in a step's first update the ratio is 1",
             ratio_is_one,
-            "eps_clip eps_clip_high",
+            "eps_clip eps_clip_high old_from_engine",
         ),
     ]
