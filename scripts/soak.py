@@ -128,7 +128,8 @@ class Launch:
 
 def draw_hits(count: int, engine: str, seed: int) -> list[Hit]:
     """Every pair of signal and target comes up before any comes twice."""
-    generator, hits = random.Random(seed), []
+    generator = random.Random(seed)
+    hits: list[Hit] = []
     targets = ["launcher", "rank 0", "rank 1"] + (["engine"] if engine == "sglang" else [])
     pairs = list(itertools.product((signal.SIGKILL, signal.SIGTERM, signal.SIGINT), targets))
     while len(hits) < count:
@@ -191,7 +192,7 @@ def check_same(run: Path, unbroken: Path) -> None:
 
 
 def soak(folder: Path, hits: list[Hit], engine: str) -> None:
-    from _lora_grpo import tiny
+    from _lora_grpo import tiny  # here, since it imports torch, which --help can do without
 
     model = tiny.build("llama", folder / "model")
     (folder / "reward.py").write_text(REWARD)
