@@ -27,6 +27,8 @@ def model(family: str, folder: Path, wide: bool = False, seed: int = 0) -> Path:
         config = transformers.AutoConfig.from_pretrained(path)
         if family == "gemma3":
             config.vision_config.vision_use_head = False  # as it was published; SGLang has no place for one
+        if family.startswith("qwen3_5"):
+            config.vision_config.deepstack_visual_indexes = []  # as it was published; SGLang's default differs
         processor = transformers.AutoProcessor.from_pretrained(path) if family in tiny.VISION_FAMILIES else None
         tiny.save(type(config).from_dict(_widened(config.to_dict())), path, seed, processor)
     if family == "gemma3":
