@@ -21,4 +21,5 @@ if __name__ == "__main__":
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", PYTHONPATH=os.pathsep.join(filter(None, paths)))
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")  # seeded sampling would be compiled
     os.environ.update(SGLANG_NCCL_SO_PATH=os.devnull)  # finding the NCCL of a CUDA torch, shards would try to use it
+    os.environ.update(SGLANG_MAMBA_CONV_DTYPE="float32")  # else an fp32 Qwen3.5 keeps its last inputs in bf16
     os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *_FLAGS.split(), *sys.argv[1:]])

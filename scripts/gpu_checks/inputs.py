@@ -24,17 +24,23 @@ def model(family: str, folder: Path, wide: bool = False, seed: int = 0) -> Path:
     transformers.logging.set_verbosity_error()
     path = tiny.build(family, folder / f"{family}_{seed}{'_wide' if wide else ''}", seed)
     if wide:
-        config = transformers.AutoConfig.from_pretrained(path)
-        if family == "gemma3":
-            config.vision_config.vision_use_head = False  # as it was published; SGLang has no place for one
-        if family.startswith("qwen3_5"):
-            config.vision_config.deepstack_visual_indexes = []  # as it was published; SGLang's default differs
-        processor = transformers.AutoProcessor.from_pretrained(path) if family in tiny.VISION_FAMILIES else None
-        tiny.save(type(config).from_dict(_widened(config.to_dict())), path, seed, processor)
+        _remake_for_sglang(family, path, seed)
+    return path
+
+
+def _remake_for_sglang(family: str, path: Path, seed: int) -> None:
+    """Wider, and as the family was published where transformers' defaults differ and SGLang relies on that."""
+    config = transformers.AutoConfig.from_pretrained(path)
+    if family == "gemma3":
+        config.vision_config.vision_use_head = False
+    if family.startswith("qwen3_5"):
+        config.vision_config.deepstack_visual_indexes = []
+        config.text_config.partial_rotary_factor = config.text_config.rope_parameters["partial_rotary_factor"]
+    processor = transformers.AutoProcessor.from_pretrained(path) if family in tiny.VISION_FAMILIES else None
+    tiny.save(type(config).from_dict(_widened(config.to_dict())), path, seed, processor)
     if family == "gemma3":
         file = path / "model.safetensors"
         file.write_bytes(save(naming.with_gemma3_tower(load(file.read_bytes())), {"format": "pt"}))
-    return path
 
 
 def _widened(config: dict[Any, Any]) -> dict[Any, Any]:
