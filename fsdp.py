@@ -48,6 +48,8 @@ def _receive(weights: Iterable[nn.Parameter], frozen_dtype: torch.dtype, device:
 
 def _receive_buffers(model: nn.Module, device: torch.device) -> None:
     owners = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+    if not owners:  # torch cannot broadcast an empty list
+        return
     dtypes = [getattr(module, name).dtype for module, name in owners]
     dist.broadcast_object_list(dtypes, 0)  # loading keeps some in fp32, which building from a config does not
     for (module, name), dtype in zip(owners, dtypes, strict=True):
