@@ -9,12 +9,12 @@ Each side runs in a process of its own, one after the other. docs/performance.md
 import argparse
 import json
 import os
+import random
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(_ROOT))
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 _RANK, _TILE = 64, 512
+_CALCULATOR, _TOOLS_TEMPLATE = _ROOT / "examples/calculator.py", _ROOT / "examples/tools.jinja"
 # Random models with SmolLM2-135M's width and tokenizer, and about as many parameters at work on a token.
 _RANDOM: dict[str, dict[str, Any]] = {
     "qwen3_5_text": dict(num_hidden_layers=24, linear_num_key_heads=9, linear_num_value_heads=9)
@@ -44,6 +45,8 @@ class _Work:
     natural: bool = False  # replies end when the model ends them
     examples: int = 0  # worked problems before the question
     replies: int = 8
+    temperature: float = 1.0
+    turns: int = 1  # with more, the problems are sums of three numbers, and the model has a calculator
 
 
 _WORKS = {
@@ -53,6 +56,7 @@ _WORKS = {
     "long_prompt": _Work(1, 64, 1, examples=5),
     "long_reply": _Work(2, 512, 2),
     "few_shot": _Work(8, 16, 1, examples=5, replies=4),
+    "episodes": _Work(4, 192, 4, natural=True, temperature=0.3, turns=3),
     "qwen3_5": _Work(4, 64, 8, "qwen3_5_text"),
     "qwen3_moe": _Work(4, 64, 8, "qwen3_moe"),
 }
@@ -71,13 +75,29 @@ def _random_model(family: str, folder: Path) -> str:
 
 def _reward(response: str, answer: str = "", row: Any = None) -> float:
     """Arbitrary, so that no group is tied and neither side can skip one."""
-    return zlib.crc32(response.encode()) / 2**32
+    return random.random()
+
+
+def _sum_of_three(rng: random.Random) -> list[dict[str, Any]]:
+    """A chat in which the assistant calls the calculator twice, and then answers."""
+    total, *others = (rng.randint(10_000, 99_999) for _ in range(3))
+    chat: list[dict[str, Any]] = [{"role": "user", "content": f"What is {total} + {others[0]} + {others[1]}?"}]
+    for number in others:
+        call = {"name": "calculator", "arguments": {"expression": f"{total} + {number}"}}
+        total += number
+        chat.append({"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]})
+        chat.append({"role": "tool", "name": "calculator", "content": str(total)})
+    return [*chat, {"role": "assistant", "content": f"It is {total}."}]
 
 
 def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
     """One step's problems. Every step repeats them, so all steps are the same work."""
     import datafiles
 
+    if work.turns > 1:
+        rng = random.Random(0)
+        worked = _sum_of_three(rng)
+        return [{"prompt": worked + _sum_of_three(rng)[:1]} for _ in range(work.prompts)]
     rows = datafiles.read(args.geo3k if work.model == _VISION else args.gsm8k, "train").rows
     if work.model == _VISION:
         return [{"prompt": rows[i]["problem"], "image": rows[i]["images"][0]["bytes"]} for i in range(work.prompts)]
@@ -97,19 +117,22 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
         --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {work.replies}
         --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.warmup + args.steps}
         --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
-        --actor_learning_rate 1e-6 {"" if work.natural else "--ignore_eos"} {args.flags}"""
+        --actor_learning_rate 1e-6 --temperature {work.temperature} {"" if work.natural else "--ignore_eos"}"""
+    if work.turns > 1:
+        flags += f" --tools {_CALCULATOR}:calculator --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
     from safetensors.torch import load_file
 
     import cli
     import train_colocate
 
-    train_colocate.main(cli.parse(flags.split()))
+    train_colocate.main(cli.parse([*flags.split(), *args.flags.split()]))
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
     return {
         "seconds": fmean(step["time/step"] for step in steps[args.warmup :]),
         "prompt": fmean(len(reply["prompt_ids"]) for reply in last),
         "reply": fmean(step["rollout/response_len"] for step in steps[args.warmup :]),
+        "turns": fmean(step.get("rollout/turns", 1) for step in steps[args.warmup :]),
         "steps": steps,
         "trained": sum(
             half.numel() for half in load_file(folder / "run/final_ckpt/adapter_model.safetensors").values()
@@ -119,6 +142,7 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
 
 def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     import io
+    import runpy
 
     import datasets
     import peft
@@ -126,16 +150,26 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     import transformers
     import trl
     from PIL import Image
+    from trl.chat_template_utils import qwen3_template
 
     rows: list[dict[str, Any]] = []
     for row in _rows(work, args):
-        rows.append({"prompt": [{"role": "user", "content": row["prompt"].replace("<image>", "")}]})
+        chat = row["prompt"] if work.turns > 1 else [{"role": "user", "content": row["prompt"].replace("<image>", "")}]
+        rows.append({"prompt": chat})
         rows[-1] |= {"image": Image.open(io.BytesIO(row["image"])).convert("RGB")} if "image" in row else {}
     processor = transformers.AutoProcessor.from_pretrained(work.model)
     if work.model == _VISION:
         processor.image_processor.do_image_splitting = False
         processor.image_processor.size = type(processor.image_processor.size)(longest_edge=_TILE)
-    micro, ends = args.trl_micro_batch or work.trl_micro_batch, []
+    tools = None
+    if work.turns > 1:
+        tools = [runpy.run_path(str(_CALCULATOR))["calculator"]]
+        processor.chat_template, processor.response_template = _TOOLS_TEMPLATE.read_text(), qwen3_template
+    micro, ends, turns = args.trl_micro_batch or work.trl_micro_batch, [], []
+
+    def rewards(completions: list[list[dict[str, Any]]], **_: Any) -> list[float]:
+        turns.append(fmean(sum(message["role"] == "assistant" for message in chat) for chat in completions))
+        return [_reward("") for _ in completions]
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -157,6 +191,8 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=work.prompts * work.replies // micro,
         max_completion_length=work.tokens,
+        max_tool_calling_iterations=work.turns - 1,
+        temperature=work.temperature,
         generation_kwargs=None if work.natural else {"min_new_tokens": work.tokens},
         max_steps=args.warmup + args.steps,
         shuffle_dataset=False,
@@ -174,7 +210,8 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         args=config,
         processing_class=processor,
         train_dataset=datasets.Dataset.from_list(rows * (args.warmup + args.steps)),
-        reward_funcs=lambda completions, **_: [_reward(chat[0]["content"]) for chat in completions],
+        reward_funcs=rewards,
+        tools=tools,
         peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, **layers),
         callbacks=[Clock()],
     )
@@ -184,6 +221,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     return {
         "seconds": (ends[-1] - ends[args.warmup]) / args.steps,
         "reply": fmean(lengths[args.warmup :]),
+        "turns": fmean(turns[args.warmup :]),
         "trained": trained,
     }
 
@@ -256,7 +294,7 @@ def _do_job(args: argparse.Namespace) -> None:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result["bytes"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
     # `_limit` knows Llama's products, and no beginning that several prompts share.
-    if args.side == "ours" and work.model in (_TEXT, _VISION) and not (work.examples and work.prompts > 1):
+    if args.side == "ours" and work.model in (_TEXT, _VISION) and work.turns == 1 and not (work.examples and work.prompts > 1):
         result["limit"] = _limit(work, result["prompt"], result["reply"], args.dtype)
     (folder / "result.json").write_text(json.dumps(result))
 
@@ -272,7 +310,8 @@ def _compare(name: str, args: argparse.Namespace) -> None:
     print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
     for side, result in (("lora-grpo", ours), ("TRL", theirs)):
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
-        print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply")
+        turns = f" in {result['turns']:.1f} turns" if work.turns > 1 else ""
+        print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply{turns}")
     speed, memory = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"]
     print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory", flush=True)
     if limit := ours.get("limit"):
@@ -295,7 +334,6 @@ def _scaling(args: argparse.Namespace) -> None:
 
 def _planning(args: argparse.Namespace) -> None:
     """One rank's time to plan 1,024 prompts with 16 replies of up to 2,048 tokens."""
-    import random
     from types import SimpleNamespace
     from unittest.mock import patch
 

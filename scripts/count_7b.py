@@ -1,0 +1,198 @@
+"""Count what one rank does in one step of the 7B launcher, with no GPU: python scripts/count_7b.py
+
+The real trainer, FSDP2 and adapter sync run as rank 0 of 8, on tensors that have shapes and no values, and take
+the branches that they take on CUDA. Sampling and the vision tower are left out. docs/performance.md has the counts.
+"""
+
+import random
+import sys
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import Mock, patch
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import ckpt
+import cli
+import fsdp
+import grpo
+import lora
+import models
+import packing
+import policy_model
+from engine import Group, Reply
+from gpu_checks import inputs
+from options import Options
+from prompts import Prompt
+from sync import Sync
+from trainer import Trainer
+
+_RANKS, _DEVICE = 8, torch.device("meta")
+_PROMPT_TOKENS, _REPLY_TOKENS = (200, 600), (100, 900)  # each is drawn evenly from its range
+_SHAPES = dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)
+_FLAGS = """--dtype bf16 --lora_rank 128 --rollout_batch_size 128 --n_samples_per_prompt 8 --train_batch_size 128
+    --use_kl_loss --gradient_checkpointing --micro_train_tokens 18432 --adam_offload --enable_engine_sleep
+    --sync_method adapter"""
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_aten = torch.ops.aten
+
+
+class _Memory:
+    """The bytes of the device's tensors, now and at most."""
+
+    def __init__(self) -> None:
+        self.peak = self._now = 0
+        self._sizes: dict[int, int] = {}
+
+    def see(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._forget, id(storage))
+        self._now += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, self._now)
+
+    def _forget(self, key: int) -> None:
+        self._now -= self._sizes.pop(key)
+
+
+class _Counter(TorchDispatchMode):
+    """Operations on the device, waits for it, and bytes. Where the host reads the device, it reads ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+        self.memory = _Memory()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on the shards
+        kwargs = kwargs or {}
+        if function is _aten._local_scalar_dense.default and args[0].is_meta:
+            self.counts["host syncs"] += 1
+            return 1.0
+        if function is _aten._to_copy.default and args[0].device != kwargs.get("device", args[0].device):
+            self.counts["host syncs"] += not kwargs.get("non_blocking")
+            if args[0].is_meta:
+                return torch.ones((), dtype=args[0].dtype).expand(args[0].shape)
+        output = function(*args, **kwargs)
+        given = [x for x in torch.utils._pytree.tree_leaves((output, args)) if isinstance(x, Tensor)]
+        on_device = [x for x in given if x.is_meta]
+        for tensor in on_device:
+            self.memory.see(tensor.untyped_storage())
+        if "gather" in function.__name__ and "c10d" in function.namespace:
+            self.counts["all-gathers"] += 1
+            self.counts["bytes gathered"] += given[0].nbytes
+        elif on_device and not _moves_no_data(function):
+            self.counts["operations"] += 1
+        return output
+
+
+def _moves_no_data(function: Any) -> bool:
+    return function.is_view or any(word in function.__name__ for word in ("empty", "_unsafe_view", "wait", "wrap"))
+
+
+class _Base(models.Base):
+    def weights(self) -> Any:
+        with _DEVICE:
+            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
+
+
+@contextmanager
+def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
+    def synchronize() -> None:
+        counter.counts["host syncs"] += 1
+
+    def resize(storage: torch.UntypedStorage, size: int, plain: Any = torch.UntypedStorage.resize_) -> None:
+        plain(storage, size)  # FSDP2 frees a block's gathered weights in this way
+        counter.memory.see(storage)
+
+    dist.init_process_group("cpu:fake,meta:fake", rank=0, world_size=_RANKS, store=FakeStore())
+    replacements: dict[str, Any] = {
+        "torch.meta": torch.cpu,  # its streams and events do nothing
+        f"{_FSDP}._fully_shard._get_device_from_mesh": lambda mesh: _DEVICE,
+        f"{_FSDP}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": Mock(),
+        "torch.cuda.get_device_capability": lambda: (9, 0),
+        "torch.nn.utils.clip_grad._has_foreach_support": lambda tensors, device: True,
+        "torch.optim.adam._device_dtype_check_for_fused": Mock(),
+        "torch.UntypedStorage.resize_": resize,
+        "ranks.device": lambda: _DEVICE,
+        "ranks.gather": lambda value: [value] * _RANKS,
+        "ranks.barrier": Mock(),
+        "ranks.wait_for_device": synchronize,
+        # These three read the weights' values, once, at start-up.
+        "models.fingerprint": lambda model: "",
+        "_lora_grpo.layers.proof.why_not": lambda model, device: "",
+        "policy_model.any": lambda halves: False,
+        "ckpt._require_finite": Mock(),
+    }
+    with ExitStack() as stack:
+        for name, replacement in replacements.items():
+            stack.enter_context(patch(name, replacement, create=True))
+        yield
+
+
+def _groups(opts: Options) -> list[Group]:
+    rng, groups = random.Random(0), []
+    for number in range(opts.rollout_batch_size):
+        ids = rng.choices(range(1000), k=rng.randint(*_PROMPT_TOKENS))
+        lengths = [rng.randint(*_REPLY_TOKENS) for _ in range(opts.n_samples_per_prompt)]
+        replies = [Reply([1] * length, [0.0] * length, True, reward=rng.random()) for length in lengths]
+        groups.append(Group(Prompt(number, "", "", ids, ids, [], "", {}), replies))
+    return groups
+
+
+def _step(trainer: Trainer, sync: Sync, opts: Options) -> Iterator[str]:
+    """The loop of `train_colocate.py`, which stops to name each stage that it has done."""
+    groups = _groups(opts)
+    grpo.assign_advantages(groups, opts)
+    sync.before_training()
+    updates = packing.plan(groups, trainer.policy.base, opts)
+    with trainer.training(1, 1, {}):
+        trainer.score_passes(groups, updates)
+        yield "old and reference log-probs"
+        for update in updates:
+            for batch in update:
+                trainer.backward(batch, *grpo.pass_loss(*trainer.forward(batch), batch, opts))
+            trainer.apply()
+    yield f"{len(updates)} updates in {sum(map(len, updates))} passes"
+    sync.after_training(1)
+    yield "sync, after sleep"
+    ckpt.snapshot(trainer, sync, {}, 1)
+    yield "snapshot"
+
+
+def _main(layers: int = 28) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        opts = cli.parse(["--pretrain", str(inputs.model("qwen2", Path(folder))), *_FLAGS.split()])
+        config = transformers.Qwen2Config(**_SHAPES, num_hidden_layers=layers, vocab_size=152064)
+        base = _Base(**vars(replace(models.describe(opts), config=config)))
+    counter = _Counter()
+    with _as_rank_0_on_a_gpu(counter):
+        policy = policy_model.load_policy(base, lora.Settings(opts.lora_rank), gradient_checkpointing=True)
+        trainer, sync = Trainer(policy, opts), Sync(policy, Mock(external=True), opts)
+        for weight in policy.model.parameters():
+            counter.memory.see(fsdp.local(weight).untyped_storage())
+        with counter:
+            for _ in _step(trainer, sync, opts):  # the first step makes AdamW's moments
+                counter.counts.clear()
+            for stage in _step(trainer, sync, opts):
+                print(f"{stage}: " + ", ".join(f"{count:,} {name}" for name, count in sorted(counter.counts.items())))
+                counter.counts.clear()
+    print(f"peak: {counter.memory.peak / 1e9:.1f} GB of tensors")
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:]))
