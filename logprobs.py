@@ -37,7 +37,7 @@ def of_pass(
         prompt, first = segment.parent, tree.first.get(segment, 0)  # a reply of one token has no place of its own
         assert prompt
         places += reply.written([tree.first[prompt] + len(prompt.ids) - 1, *range(first, first + len(segment.ids))])
-    before = hidden.index_select(0, torch.tensor(places).to(hidden.device))
+    before = hidden.index_select(0, torch.tensor(places).to(hidden.device, non_blocking=True))
     return Head.of(model).logprobs(before, batch.target.to(hidden.device), temperature, entropy)
 
 

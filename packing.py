@@ -94,7 +94,7 @@ Update = list[Pass]  # this rank's passes; every rank has as many, since each pa
 
 
 def _end_to_end(parts: Iterable[Sequence[Any]], dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.tensor(list(chain.from_iterable(parts)), dtype=dtype).to(ranks.device())
+    return torch.tensor(list(chain.from_iterable(parts)), dtype=dtype).to(ranks.device(), non_blocking=True)
 
 
 class _Item(NamedTuple):

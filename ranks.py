@@ -110,10 +110,16 @@ def meetings() -> tuple[int, bool]:
     return _meetings, _waiting
 
 
-def free_gpu_cache() -> None:
-    """Hand torch's spare GPU memory back, on every rank, before anyone goes on."""
+def wait_for_device() -> None:
+    """Until this returns, a `non_blocking` copy to the CPU may be incomplete."""
     if device().type == "cuda":
         torch.cuda.synchronize()
+
+
+def free_gpu_cache() -> None:
+    """Hand torch's spare GPU memory back, on every rank, before anyone goes on."""
+    wait_for_device()
+    if device().type == "cuda":
         torch.cuda.ipc_collect()
     torch.cuda.empty_cache()
     barrier()

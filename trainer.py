@@ -140,7 +140,8 @@ class Trainer:
     def _move_moments(self, device: torch.device) -> None:
         if self._opts.adam_offload:
             for state in self.optimizer.state.values():
-                state.update({name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")})
+                state.update({name: state[name].to(device, non_blocking=True) for name in ("exp_avg", "exp_avg_sq")})
+            ranks.wait_for_device()
 
     def step(self, groups: list[Group], step: int, steps: int) -> dict[str, float]:
         """A released name: all updates of a step in one call, from each reply's `advantage`."""

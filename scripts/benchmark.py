@@ -294,7 +294,8 @@ def _do_job(args: argparse.Namespace) -> None:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result["bytes"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
     # `_limit` knows Llama's products, and no beginning that several prompts share.
-    if args.side == "ours" and work.model in (_TEXT, _VISION) and work.turns == 1 and not (work.examples and work.prompts > 1):
+    shares_a_beginning = work.turns > 1 or (work.examples and work.prompts > 1)
+    if args.side == "ours" and work.model in (_TEXT, _VISION) and not shares_a_beginning:
         result["limit"] = _limit(work, result["prompt"], result["reply"], args.dtype)
     (folder / "result.json").write_text(json.dumps(result))
 

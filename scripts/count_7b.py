@@ -25,6 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from gpu_checks import inputs
+
 import ckpt
 import cli
 import fsdp
@@ -34,7 +36,6 @@ import models
 import packing
 import policy_model
 from engine import Group, Reply
-from gpu_checks import inputs
 from options import Options
 from prompts import Prompt
 from sync import Sync
@@ -125,7 +126,7 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         f"{_FSDP}._fully_shard._get_device_from_mesh": lambda mesh: _DEVICE,
         f"{_FSDP}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": Mock(),
         "torch.cuda.get_device_capability": lambda: (9, 0),
-        "torch.nn.utils.clip_grad._has_foreach_support": lambda tensors, device: True,
+        "torch.utils._foreach_utils._get_foreach_kernels_supported_devices": lambda: ["meta"],
         "torch.optim.adam._device_dtype_check_for_fused": Mock(),
         "torch.UntypedStorage.resize_": resize,
         "ranks.device": lambda: _DEVICE,

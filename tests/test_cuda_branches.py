@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -157,6 +158,7 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
         ):
             trainer, seen = started.trainer, []
             patch.setattr(ranks, "device", lambda: CUDA)
+            patch.setattr(torch.cuda, "synchronize", wait := Mock())
             with FakeTensorMode():
                 state = {name: torch.empty(4, device=CUDA) for name in ("exp_avg", "exp_avg_sq")}
                 trainer.optimizer.state[next(iter(trainer.policy.adapter.values()))] = state
@@ -166,6 +168,7 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
                         trainer._norms.append(0.0)
                     seen += [moment.device.type for moment in state.values()]
         assert seen == ["cuda", "cuda", resting, resting] * 2
+        assert wait.call_count == (4 if more else 0)  # once for each move, not for each tensor
 
 
 def flash_as_documented(query, key, value, queries, keys, rule):

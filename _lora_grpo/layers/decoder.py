@@ -27,9 +27,10 @@ def hidden_states(model: Any, images: Images | None, tree: Tree) -> Tensor:
 def inputs(model: Any, images: Images | None, tree: Tree) -> dict[str, Any]:
     """The decoder's arguments. It also tells the tree what the images change in it."""
     pictured = {s: images.features(model, s.pictured) for s in tree.segments if images and s.pictured}
-    ids = torch.tensor([[token for segment in tree.segments for token in segment.ids]]).to(device(model))
+    ids = torch.tensor([[token for segment in tree.segments for token in segment.ids]])
+    ids = ids.to(device(model), non_blocking=True)
     given = _with_images(model, tree, ids, pictured) if pictured else {"input_ids": ids}
-    return given | text_inputs(_positions(tree, pictured).to(ids.device))
+    return given | text_inputs(_positions(tree, pictured).to(ids.device, non_blocking=True))
 
 
 def text_inputs(positions: Tensor) -> dict[str, Any]:

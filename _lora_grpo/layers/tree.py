@@ -131,7 +131,7 @@ class Tree:
             own = [torch.arange(segment.start, segment.end) for segment in segments]
             last = [ahead.get(segment, places) for segment, places in zip(segments, own, strict=True)]
             # A padding query stands at place 0, so that it sees one key and stays finite.
-            at, up_to = (pad_sequence(x, batch_first=True).to(self._device)[:, None, :, None] for x in (own, last))
+            at, up_to = (self._send(pad_sequence(x, batch_first=True))[:, None, :, None] for x in (own, last))
             keys = torch.arange(max(segment.end for segment in segments), device=self._device)
             unseen = keys > up_to
             if rule.window:
@@ -145,15 +145,15 @@ class Tree:
     @cached_property
     def _runs(self) -> tuple[Tensor, Runs, Runs]:
         def runs(lengths: list[int]) -> Runs:
-            return Runs(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self._device), max(lengths))
+            return Runs(self._send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)), max(lengths))
 
         places = self._places([above for segment in self.segments for above in segment.lineage()])
-        return places.to(self._device), runs(self._sizes), runs([segment.end for segment in self.segments])
+        return self._send(places), runs(self._sizes), runs([segment.end for segment in self.segments])
 
     @cached_property
     def _key_places(self) -> list[Tensor]:
         by_level = ([self._places(segment.lineage()) for segment in level.segments] for level in self._levels)
-        return [pad_sequence(places, batch_first=True).to(self._device) for places in by_level]
+        return [self._send(pad_sequence(places, batch_first=True)) for places in by_level]
 
     # Recurrence
 
@@ -173,6 +173,10 @@ class Tree:
                 segment.states[layer] = ended[segment]
         return self._unpadded(outputs)
 
+    def _send(self, tensor: Tensor) -> Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return tensor.to(self._device, non_blocking=True)
+
     # Levels
 
     @cached_property
@@ -185,7 +189,7 @@ class Tree:
         levels = []
         for segments in (alike[kind] for kind in sorted(alike)):
             places = pad_sequence([self._places([one]) for one in segments], batch_first=True, padding_value=self.size)
-            levels.append(_Level(segments, (places < self.size).sum(1).to(self._device), places.to(self._device)))
+            levels.append(_Level(segments, self._send((places < self.size).sum(1)), self._send(places)))
         return levels
 
     def _unpadded(self, outputs: list[Tensor]) -> Tensor:
