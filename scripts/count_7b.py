@@ -55,7 +55,7 @@ class _Memory:
     """The bytes of the device's tensors, now and at most."""
 
     def __init__(self) -> None:
-        self.peak = self._now = 0
+        self._peak = self._now = 0
         self._sizes: dict[int, int] = {}
 
     def see(self, storage: torch.UntypedStorage) -> None:
@@ -63,7 +63,12 @@ class _Memory:
             weakref.finalize(storage, self._forget, id(storage))
         self._now += storage.nbytes() - self._sizes.get(id(storage), 0)
         self._sizes[id(storage)] = storage.nbytes()
-        self.peak = max(self.peak, self._now)
+        self._peak = max(self._peak, self._now)
+
+    def take_peak(self) -> int:
+        """The most since the last call."""
+        peak, self._peak = self._peak, self._now
+        return peak
 
     def _forget(self, key: int) -> None:
         self._now -= self._sizes.pop(key)
@@ -133,11 +138,11 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         "ranks.gather": lambda value: [value] * _RANKS,
         "ranks.barrier": Mock(),
         "ranks.wait_for_device": synchronize,
-        # These three read the weights' values, once, at start-up.
+        # These read the weights' values.
         "models.fingerprint": lambda model: "",
         "_lora_grpo.layers.proof.why_not": lambda model, device: "",
         "policy_model.any": lambda halves: False,
-        "ckpt._require_finite": Mock(),
+        "ckpt._require_finite": lambda tensors, step: None,
     }
     with ExitStack() as stack:
         for name, replacement in replacements.items():
@@ -183,16 +188,19 @@ def _main(layers: int = 28) -> None:
     counter = _Counter()
     with _as_rank_0_on_a_gpu(counter):
         policy = policy_model.load_policy(base, lora.Settings(opts.lora_rank), gradient_checkpointing=True)
-        trainer, sync = Trainer(policy, opts), Sync(policy, Mock(external=True), opts)
+        # A mock's own methods would keep the weights that they are given.
+        engine = Mock(external=True, load_weights=lambda bucket: None, load_adapter=lambda halves, scale: None)
+        trainer, sync = Trainer(policy, opts), Sync(policy, engine, opts)
         for weight in policy.model.parameters():
             counter.memory.see(fsdp.local(weight).untyped_storage())
         with counter:
             for _ in _step(trainer, sync, opts):  # the first step makes AdamW's moments
                 counter.counts.clear()
+            counter.memory.take_peak()
             for stage in _step(trainer, sync, opts):
-                print(f"{stage}: " + ", ".join(f"{count:,} {name}" for name, count in sorted(counter.counts.items())))
+                counts = "".join(f"{count:,} {name}, " for name, count in sorted(counter.counts.items()))
+                print(f"{stage}: {counts}{counter.memory.take_peak() / 1e9:.1f} GB at most")
                 counter.counts.clear()
-    print(f"peak: {counter.memory.peak / 1e9:.1f} GB of tensors")
 
 
 if __name__ == "__main__":
