@@ -104,27 +104,32 @@ class Sync:
         return {"sync/bytes": self._bytes, "sync/kept": (self._kept / self._change).item() if self._change else 1.0}
 
     def _send_weights(self, adapter: Adapter | None) -> None:
-        engine = self._engine
-        engine.begin_update()
+        self._engine.begin_update()
         ranks.barrier()
-        if self._opts.sync_method == "checkpoint":  # a folder for each machine, so no shared disk is needed
-            folder = Path(self._opts.save_path) / f".sync_{socket.gethostname()}_{ranks.rank() - ranks.local_rank()}"
-            writes = ranks.local_rank() == 0
-            if writes:
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir(parents=True)
-            for number, bucket in enumerate(self._buckets(adapter)):
-                if writes:
-                    engine.write(bucket, folder / f"model-{number:05}.safetensors")
-                ranks.barrier()
-            engine.load_from_disk(folder)
-            ranks.barrier()
-            if writes:
-                shutil.rmtree(folder)
+        if self._opts.sync_method == "checkpoint":
+            self._send_files(adapter)
         else:
             for bucket in self._buckets(adapter):
-                engine.load_weights(bucket)
-        engine.end_update()
+                self._engine.load_weights(bucket)
+            self._engine.end_update()
+
+    def _send_files(self, adapter: Adapter | None) -> None:
+        """Through a folder for each machine, so no shared disk is needed."""
+        folder = Path(self._opts.save_path) / f".sync_{socket.gethostname()}_{ranks.rank() - ranks.local_rank()}"
+        writes = ranks.local_rank() == 0
+        if writes:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+        for number, bucket in enumerate(self._buckets(adapter)):
+            if writes:
+                self._engine.write(bucket, folder / f"model-{number:05}.safetensors")
+            ranks.barrier()
+        self._engine.load_from_disk(folder)
+        # SGLang answers once its first shard has read the files. It takes the next call only when all have.
+        self._engine.end_update()
+        ranks.barrier()
+        if writes:
+            shutil.rmtree(folder)
 
     def _buckets(self, adapter: Adapter | None) -> Iterator[dict[str, Tensor]]:
         """The adapted layers, and the rest too if the engine lacks it, gathered and merged one at a time."""

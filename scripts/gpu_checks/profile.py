@@ -81,7 +81,7 @@ def run(folder: Path, report: Report) -> None:
         f"{work.replies} replies of {work.reply_tokens} tokens to a prompt of {work.prompt_tokens}. "
         f"Large products run at {rate / 1e12:.3g} TFLOP/s here."
     )
-    for name, prepare in {"lora-grpo": _ours, "plain PEFT": _plain}.items():
+    for name, prepare in {"lora-grpo": _ours, "plain-peft": _plain}.items():
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # for a peak of its own
                 seconds, peak = fresh.submit(_measure, prepare, work, base, opts).result()
