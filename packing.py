@@ -117,7 +117,8 @@ class _Piece:
 
     def tokens_after(self, other: _Piece) -> int:
         """What it adds to a pass that holds `other`."""
-        shared_blocks = commonprefix([self.beginning, other.beginning])
+        same_group = self.beginning is other.beginning
+        shared_blocks = self.beginning if same_group else commonprefix([self.beginning, other.beginning])
         return self.tokens - len(shared_blocks) * segments.BLOCK
 
 
