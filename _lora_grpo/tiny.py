@@ -170,7 +170,8 @@ def save(config: Any, folder: Path, seed: int = 0, processor: Any = None) -> Pat
             elif "norm" in name and not weight.any() and name.endswith("weight"):
                 weight.normal_(std=0.1)  # a norm that multiplies by 1 + weight
             elif config.model_type == "gemma4" and name.endswith("q_norm.weight"):
-                weight.fill_(len(weight) ** -0.5)  # it scales no scores, and sharp attention would magnify rounding
+                # Gemma 4 leaves the scale of its scores to this norm. With ones, attention would magnify rounding.
+                weight.fill_(len(weight) ** -0.5)
     model.generation_config.eos_token_id = STOP_IDS
     model.save_pretrained(folder)
     (processor or _tokenizer(_QWEN_IMAGE)).save_pretrained(folder)

@@ -18,7 +18,6 @@ from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -26,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from gpu_checks import inputs
+from gpu_checks.profile import RandomBase, qwen_7b
 
 import ckpt
 import cli
@@ -43,7 +43,6 @@ from trainer import Trainer
 
 _RANKS, _DEVICE = 8, torch.device("meta")
 _PROMPT_TOKENS, _REPLY_TOKENS = (200, 600), (100, 900)  # each is drawn evenly from its range
-_SHAPES = dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)
 _FLAGS = """--dtype bf16 --lora_rank 128 --rollout_batch_size 128 --n_samples_per_prompt 8 --train_batch_size 128
     --use_kl_loss --gradient_checkpointing --micro_train_tokens 18432 --adam_offload --enable_engine_sleep
     --sync_method adapter"""
@@ -108,12 +107,6 @@ class _Counter(TorchDispatchMode):
 
 def _moves_no_data(function: Any) -> bool:
     return function.is_view or any(word in function.__name__ for word in ("empty", "_unsafe_view", "wait", "wrap"))
-
-
-class _Base(models.Base):
-    def weights(self) -> Any:
-        with _DEVICE:
-            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
 
 
 @contextmanager
@@ -183,8 +176,7 @@ def _step(trainer: Trainer, sync: Sync, opts: Options) -> Iterator[str]:
 def _main(layers: int = 28) -> None:
     with tempfile.TemporaryDirectory() as folder:
         opts = cli.parse(["--pretrain", str(inputs.model("qwen2", Path(folder))), *_FLAGS.split()])
-        config = transformers.Qwen2Config(**_SHAPES, num_hidden_layers=layers, vocab_size=152064)
-        base = _Base(**vars(replace(models.describe(opts), config=config)))
+        base = RandomBase(**vars(replace(models.describe(opts), config=qwen_7b(layers))))
     counter = _Counter()
     with _as_rank_0_on_a_gpu(counter):
         policy = policy_model.load_policy(base, lora.Settings(opts.lora_rank), gradient_checkpointing=True)

@@ -66,6 +66,10 @@ class Tree:
         self.ahead_only_in_windows = False
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
+    def _send(self, tensor: Tensor) -> Tensor:
+        """To the device, without waiting for the work that is queued there."""
+        return tensor.to(self._device, non_blocking=True)
+
     # Attention
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
@@ -172,10 +176,6 @@ class Tree:
             for segment in self.segments:
                 segment.states[layer] = ended[segment]
         return self._unpadded(outputs)
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        """To the device, without waiting for the work that is queued there."""
-        return tensor.to(self._device, non_blocking=True)
 
     # Levels
 

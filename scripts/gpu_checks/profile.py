@@ -35,7 +35,6 @@ from trainer import Trainer
 
 _RANK = 64
 _TIMED_PASSES = 3
-_QWEN_7B = dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)
 _SMALL = dict(hidden_size=256, intermediate_size=1024, num_attention_heads=4, num_key_value_heads=2)
 
 
@@ -68,9 +67,15 @@ class Work:
         return 4 * config.hidden_size * (tokens * widths * config.num_hidden_layers + reply_tokens * config.vocab_size)
 
 
+def qwen_7b(layers: int = 28) -> Any:
+    """A config with Qwen2.5-7B's shapes."""
+    widths = dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)
+    return transformers.Qwen2Config(**widths, num_hidden_layers=layers, vocab_size=152064)
+
+
 def run(folder: Path, report: Report) -> None:
     if torch.cuda.is_available():
-        work = Work(transformers.Qwen2Config(**_QWEN_7B, num_hidden_layers=28, vocab_size=152064), 8, 512, 512)
+        work = Work(qwen_7b(), 8, 512, 512)
     else:
         work = Work(transformers.Qwen2Config(**_SMALL, num_hidden_layers=4, vocab_size=8192), 4, 128, 64)
     opts = cli.parse(["--pretrain", str(inputs.model("qwen2", folder)), "--micro_train_tokens", str(work.tokens)])
@@ -95,7 +100,7 @@ def run(folder: Path, report: Report) -> None:
             report.ok(f"profile/{name}", figures)
 
 
-class _RandomBase(models.Base):
+class RandomBase(models.Base):
     def weights(self) -> Any:
         with ranks.device():
             return transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
@@ -135,7 +140,7 @@ def _plain(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
 
 def _measure(prepare: Callable[..., Callable[[], Any]], work: Work, base: Any, opts: Any) -> tuple[float, float]:
     """Seconds for a pass, and the peak in bytes: of torch's GPU memory, or of the whole process on a CPU."""
-    train = prepare(work, _RandomBase(**vars(base)), opts)
+    train = prepare(work, RandomBase(**vars(base)), opts)
     gc.collect()
     if not torch.cuda.is_available():
         seconds = _best_seconds(train)
