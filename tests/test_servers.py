@@ -269,6 +269,23 @@ def test_threads_and_sockets_stay_bounded_with_8192_replies(servers, llama, tmp_
     assert all(request.replies.exception(0) for request in requests)  # closing leaves nobody waiting
 
 
+def test_a_sync_does_not_wait_for_a_server_that_is_shutting_down(servers, monkeypatch, capsys):
+    """Its stopped scheduler leaves the call open, as one does that SIGTERM has ended. This uses the server up."""
+    monkeypatch.setattr(server_module, "_KNOCK_SECONDS", 0.2)
+    monkeypatch.setattr(server_module, "_SILENT_SECONDS", 1)
+    servers[0].send(signal.SIGCONT)
+    servers[0].wait()
+    children = psutil.Process(servers[0].process.pid).children(recursive=True)
+    for child in children:
+        child.suspend()
+    call = client.start(Server(servers[0].url, KEY).ask("/flush_cache", {}))
+    wait_for(lambda: "to answer /flush_cache" in capsys.readouterr().out, 30)
+    assert not call.done()  # a server that is only slow is waited for
+    servers[0].process.terminate()
+    with pytest.raises(ServerError, match="did not answer /flush_cache"):
+        call.result(200)
+
+
 def test_a_failure_reported_with_status_200_is_a_failure():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

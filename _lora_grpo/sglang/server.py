@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 from typing import Any
 
 from _lora_grpo.sglang import client
-from errors import RunError, first_line
+from errors import RunError, first_line, notice
 
 _CALL_SECONDS = 600
 _HEALTH_SECONDS = 30
+_KNOCK_SECONDS = 5  # between the checks that a server which owes an answer still takes connections
+_SILENT_SECONDS = 60  # after which the user is told what the run waits for
 
 
 class ServerError(RunError):
@@ -26,10 +29,15 @@ class Server:
     async def ask(self, path: str, body: Any = None, timeout: float | None = _CALL_SECONDS) -> Any:
         """GET, or POST `body`. SGLang reports some failures with status 200, so the reply is read too."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        request = asyncio.create_task(client.request(self.url + path, body, headers, timeout))
         try:
-            status, text = await client.request(self.url + path, body, headers, timeout)
+            if timeout is not None:  # without one it is sampling, which the pool watches for all calls at once
+                await self._attend(request, path)
+            status, text = await request
         except OSError as error:
             raise self.failure(f"did not answer {path} ({first_line(error)})") from error
+        finally:
+            request.cancel()
         answer: Any = text
         with suppress(ValueError):
             answer = json.loads(text)
@@ -37,6 +45,21 @@ class Server:
             hint = "; is $SGLANG_ADMIN_API_KEY its --admin-api-key?" if status in (401, 403) else ""
             raise self.failure(f"refused {path} (HTTP {status}): {text[:500]}{hint}")
         return answer
+
+    async def _attend(self, request: asyncio.Task[Any], path: str) -> None:
+        """Wait for the request's end, or raise a ConnectionError if the server stops taking connections.
+
+        After SIGTERM, SGLang ends its scheduler and stops listening, but keeps our connection open for good.
+        """
+        began, told = time.monotonic(), False
+        await asyncio.wait([request], timeout=_KNOCK_SECONDS)
+        while not request.done():
+            with suppress(TimeoutError):  # it is only busy
+                await client.request(self.url + "/model_info", None, {}, _KNOCK_SECONDS)
+            if not told and time.monotonic() - began > _SILENT_SECONDS:
+                notice(f"Waiting for SGLang at {self.url} to answer {path}.")
+                told = True
+            await asyncio.wait([request], timeout=_KNOCK_SECONDS)
 
     def call(self, path: str, body: Any = None, timeout: float | None = _CALL_SECONDS) -> Any:
         """`ask`, from any thread but the client's own."""
