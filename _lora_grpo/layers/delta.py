@@ -13,6 +13,11 @@ from transformers.activations import ACT2FN
 
 from _lora_grpo.layers.tree import State
 
+_CHUNK = 64  # tokens whose writes are solved for together
+# What has faded to exp(-25) is far below fp32's rounding. It fades no further, since a CPU multiplies
+# subnormal numbers some ten times slower.
+_FAINTEST = -25.0
+
 
 def is_delta(module: Any) -> bool:
     return type(module).__name__.endswith("GatedDeltaNet") and hasattr(module, "in_proj_qkv")
@@ -57,19 +62,18 @@ class _Delta:
 
     def scan(self, inputs: Sequence[Tensor], lengths: Tensor, state: State) -> tuple[Tensor, State]:
         (mixed, log_decay, strength), (recent, memory) = inputs, state
-        # transformers hands this to flash-linear-attention where that is installed, which has no fp32.
-        rule = sys.modules[type(self._layer).__module__].torch_chunk_gated_delta_rule
-        if mixed.dtype == torch.float32:
-            rule = inspect.unwrap(rule)
         window = torch.cat([recent, mixed], 1)
-        read, memory = rule(
-            *self._convolved(window),
-            g=log_decay,
-            beta=strength,
-            initial_state=memory,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-        )
+        if mixed.dtype == torch.float32:
+            read, memory = _by_chunks(*self._convolved(window), log_decay, strength, memory)
+        else:  # transformers hands this to flash-linear-attention where that is installed, which has no fp32
+            read, memory = sys.modules[type(self._layer).__module__].torch_chunk_gated_delta_rule(
+                *self._convolved(window),
+                g=log_decay,
+                beta=strength,
+                initial_state=memory,
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=True,
+            )
         last = lengths[:, None] + torch.arange(self._carried, device=lengths.device)
         return read, (window.take_along_dim(last[..., None], 1), memory)
 
@@ -98,6 +102,26 @@ class _Delta:
         if (repeats := layer.num_v_heads // layer.num_k_heads) > 1:
             query, key = query.repeat_interleave(repeats, 2), key.repeat_interleave(repeats, 2)
         return query, key, value.unflatten(-1, (-1, layer.head_v_dim))
+
+
+def _by_chunks(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`_Delta.step` for every token, a chunk at a time. Inputs and what is read are [sequences, tokens, heads, ...]."""
+    inputs = _unit(query) / query.shape[-1] ** 0.5, _unit(key), value, log_decay[..., None], strength[..., None]
+    reads = []
+    for chunk in zip(*(x.transpose(1, 2).split(_CHUNK, 2) for x in inputs), strict=True):
+        query, key, value, log_decay, strength = (x.contiguous() for x in chunk)
+        log_left = log_decay.cumsum(2)
+        left = log_left.clamp(min=_FAINTEST).exp()  # of the memory with which the chunk began, at each token
+        left_of_writes = (log_left - log_left.mT).tril().clamp(min=_FAINTEST).exp().tril()  # [token, earlier token]
+        # A token writes what its key does not yet recall, and it recalls the earlier writes of its chunk too.
+        recalled = (key @ key.mT) * left_of_writes * strength
+        unknown = (value - left * (key @ memory)) * strength
+        news = torch.linalg.solve_triangular(recalled, unknown, upper=False, unitriangular=True)
+        reads.append((left * (query @ memory) + ((query @ key.mT) * left_of_writes) @ news).transpose(1, 2))
+        memory = left[:, :, -1:] * memory + (key.mT * left_of_writes[:, :, -1:]) @ news
+    return torch.cat(reads, 1), memory
 
 
 def _unit(x: Tensor) -> Tensor:
