@@ -48,17 +48,17 @@ class Reply:
     tool_errors: int = 0
 
     def __post_init__(self) -> None:
-        if 0 not in self.mask:
+        if all(self.mask):
             self.mask = [1] * len(self.ids)
 
     @property
     def length(self) -> int:
         """How many tokens the policy wrote."""
-        return len(self.ids) - self.mask.count(0)
+        return len(self.ids) - (len(self.mask) - sum(self.mask))  # `sum` is several times faster than `count`
 
     def written(self, values: Sequence[Any]) -> list[Any]:
         """Of one value for each token, those at the tokens that the policy wrote."""
-        if 0 not in self.mask:  # so a single turn's ids may be edited with no care for the mask
+        if all(self.mask):  # so a single turn's ids may be edited with no care for the mask
             return list(values)
         return [value for value, is_policys in zip(values, self.mask, strict=True) if is_policys]
 

@@ -7,8 +7,10 @@ The gradient therefore depends on neither the rank count nor the size of a pass.
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, groupby, pairwise
@@ -122,6 +124,19 @@ class _Piece:
         return self.tokens - len(shared_blocks) * segments.BLOCK
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan's many small objects would set off full collections, each of which visits every token of the step."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
     """The step's updates, in order. An update none of whose replies has a gradient is empty."""
     items, updates = _items(groups), []
