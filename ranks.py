@@ -96,13 +96,18 @@ def copy_to_first(tensors: list[Tensor]) -> list[list[Tensor]]:
     if rank() > 0:
         dist.send(torch.cat([tensor.cpu().flatten() for tensor in tensors]), 0, _gloo)
         return []
-    copies = [[tensor.to("cpu", copy=True) for tensor in tensors]]
+    copies = [[_cpu_copy(tensor) for tensor in tensors]]
     for sender in range(1, size()):
         sizes = [math.prod(shape) for shape in shapes[sender]]
         flat = torch.empty(sum(sizes), dtype=tensors[0].dtype)
         dist.recv(flat, sender, _gloo)
         copies.append([part.view(shape) for part, shape in zip(flat.split(sizes), shapes[sender], strict=True)])
     return copies
+
+
+def _cpu_copy(tensor: Tensor) -> Tensor:
+    """In a run on CPUs it takes no memory until the original is next written, which is after a step's passes."""
+    return torch._lazy_clone(tensor) if device().type == "cpu" else tensor.to("cpu", copy=True)
 
 
 def meetings() -> tuple[int, bool]:

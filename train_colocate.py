@@ -43,6 +43,7 @@ def train(opts: Options) -> startup.Outcome:
                                 logp, entropy = trainer.forward(batch)
                                 loss, logged = grpo.pass_loss(logp, entropy, batch, opts)
                                 trainer.backward(batch, loss, logged)
+                                del logp, entropy, loss, logged  # a spent graph would fragment the next pass's memory
                             trainer.apply()  # clip the gradient, and take one step of AdamW
                     run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
                 with timed(metrics, "time/sync"):

@@ -130,6 +130,7 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
     return {
         "seconds": fmean(step["time/step"] for step in steps[args.warmup :]),
+        "first": steps[0]["time/step"],
         "prompt": fmean(len(reply["prompt_ids"]) for reply in last),
         "reply": fmean(step["rollout/response_len"] for step in steps[args.warmup :]),
         "turns": fmean(step.get("rollout/turns", 1) for step in steps[args.warmup :]),
@@ -220,6 +221,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
     return {
         "seconds": (ends[-1] - ends[args.warmup]) / args.steps,
+        "first": ends[1] - ends[0],
         "reply": fmean(lengths[args.warmup :]),
         "turns": fmean(turns[args.warmup :]),
         "trained": trained,
@@ -287,6 +289,8 @@ def _pin_to_cores() -> None:
 def _do_job(args: argparse.Namespace) -> None:
     if args.pin:
         _pin_to_cores()
+    if args.side == "trl" and args.trl_warmup is not None:
+        args.warmup = args.trl_warmup
     work, folder = replace(_WORKS[args.works[0]], **getattr(args, "change", {})), Path(args.folder)
     result = (_ours if args.side == "ours" else _trl)(work, args, folder)
     import torch
@@ -309,10 +313,12 @@ def _compare(name: str, args: argparse.Namespace) -> None:
     if ours["trained"] != theirs["trained"]:
         sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and TRL {theirs['trained']:,}")
     print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
-    for side, result in (("lora-grpo", ours), ("TRL", theirs)):
+    for side, result, each in zip(("lora-grpo", "TRL"), (ours, theirs), zip(*runs, strict=True), strict=True):
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
         turns = f" in {result['turns']:.1f} turns" if work.turns > 1 else ""
         print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply{turns}")
+        every = ", ".join(f"{run['seconds']:.1f}" for run in each)
+        print(f"  {'':10}the runs: {every} s; a first step: {result['first']:.1f} s")
     speed, memory = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"]
     print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory", flush=True)
     if limit := ours.get("limit"):
@@ -387,6 +393,7 @@ def _main() -> None:
     parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
+    parser.add_argument("--trl_warmup", type=int, help="TRL's, if it is to have another number")
     parser.add_argument("--runs", type=int, default=1, help="of each side, in turn; the medians are printed")
     parser.add_argument("--trl_continuous", action="store_true", help="TRL samples with continuous batching")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")

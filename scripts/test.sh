@@ -9,4 +9,4 @@ install --no-deps "$SGLANG"
 ruff check .
 ruff format --check .
 mypy
-pytest -n 2 --dist loadfile "$@"  # the tests of one file share models and servers
+pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"  # the tests of one file share models and servers

@@ -2,6 +2,7 @@ import functools
 import os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the oracles are exact on a CPU; scripts/check_gpu.py is for GPUs
+os.environ["OMP_NUM_THREADS"] = "1"  # in the tests' child processes too: each worker has one core
 
 import hypothesis
 import pytest
@@ -12,6 +13,14 @@ pytest.register_assert_rewrite("support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+# They go first, so that the short files even out the workers at the end.
+SLOW_FILES = ("sglang", "stopping", "check_gpu", "sglang_families", "two_ranks", "servers", "episodes")
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,17 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_a_snapshot_stays_as_it_was_while_training_goes_on(llama, tmp_path, monkeypatch):
+    taken, snapshot = [], ckpt.snapshot
+    monkeypatch.setattr(ckpt, "snapshot", lambda *args: taken.append(snapshot(*args)) or taken[-1])
+    run(llama, tmp_path / "long", "--save_steps 0")
+    ckpt.write(taken[0], tmp_path / "late/final_ckpt")
+    short = run(llama, tmp_path / "short", "--max_steps 1")
+    assert_close(adapter(tmp_path / "late"), adapter(short), 0)
+    for moment in ("exp_avg", "exp_avg_sq"):
+        assert_close(stored(tmp_path / "late", moment), stored(short, moment), 0)
+
+
 def test_rotation_goes_by_step_number_and_spares_other_folders(llama, tmp_path):
     run(llama, tmp_path, "--max_steps 9 --max_ckpt_num 2")
     for name in ("notes", "global_step3", "global_step4_lora_best"):
