@@ -11,6 +11,9 @@ from _lora_grpo.layers import matmul
 
 _CPU_LOGITS, _GPU_LOGITS = 2**20, 2**27  # at a time
 _TILE = 256  # a slice's width is a multiple of this, or the tensor cores would run at a fraction of their rate
+# No token counts as less likely than exp(-50) times the likeliest. No sum can tell, and at a low temperature
+# the others would be subnormal numbers, which a CPU multiplies many times slower.
+_FAINTEST = -50.0
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class _LogProbs(torch.autograd.Function):
             at = targets[:, None] - first
             chosen = logits.gather(1, at.clamp(0, len(rows) - 1)).where(at >= 0, chosen)
             earlier, top = top, top.maximum(logits.amax(1, keepdim=True))
-            fade, e = (earlier - top).exp(), (logits - top).exp_()
+            fade, e = (earlier - top).exp(), (logits - top).clamp_(min=_FAINTEST).exp_()
             total = total * fade + e.sum(1, keepdim=True)
             if with_entropy:
                 of_logits = of_logits * fade + logits.mul_(e).sum(1, keepdim=True)
@@ -96,7 +99,8 @@ class _LogProbs(torch.autograd.Function):
             factor = of_entropy[:, None] * (ctx.head.scale / ctx.temperature)
             for _, rows, logits, slope in ctx.head.slices(hidden, ctx.temperature):
                 # d entropy / d logit = p * (the mean logit - this logit)
-                grad += factor * _through((logits - normaliser).exp_() * (mean_logit - logits), slope, rows)
+                p = (logits - normaliser).clamp_(min=_FAINTEST).exp_()
+                grad += factor * _through(p * (mean_logit - logits), slope, rows)
         return grad.to(hidden.dtype), None, None, None, None
 
 
