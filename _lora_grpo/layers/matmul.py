@@ -1,16 +1,19 @@
-"""Products that need no gradient. In fp32 on an x86 CPU they go through oneDNN; anywhere else this is `F.linear`.
+"""Matrix products. In fp32 on an x86 CPU they go through oneDNN; anywhere else this is `F.linear`.
 
 torch's default there, MKL, repacks the weight for every product, which is most of the work when there are
-few rows. The two operators are the ones that `torch.compile` emits for a frozen linear layer.
+few rows, and it is slower on AMD's cores. The operators are the ones that `torch.compile` emits for a
+frozen linear layer. They have no gradient of their own.
 """
 
 import platform
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_FEW_ROWS = 64
 
 
 def _by_onednn(x: Tensor) -> bool:
@@ -23,6 +26,52 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Without a gradient."""
     if _by_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def few_rows(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` for a decode step. oneDNN repacks only its second factor, so an unpacked weight goes first."""
+    if _by_onednn(rows) and not weight.is_mkldnn and bias is None and len(rows) <= _FEW_ROWS:
+        return linear(weight, rows).T.contiguous()
+    return linear(rows, weight, bias)
+
+
+def trained(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on [tokens, width], with its gradients."""
+    return _Trained.apply(rows, weight, bias) if _by_onednn(rows) else F.linear(rows, weight, bias)
+
+
+def add_frozen(output: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """`output + rows @ weight.T`, in place."""
+    if _by_onednn(rows) and not weight.requires_grad:
+        return output.add_(_Frozen.apply(rows, weight))
+    return output.addmm_(rows, weight.T)
+
+
+class _Trained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (rows, weight), (grad,) = ctx.saved_tensors, grads
+        # oneDNN copies a first factor that is transposed, so the narrower one goes there.
+        of_weight = linear(grad.T, rows.T) if len(weight) < weight.shape[1] else linear(rows.T, grad.T).T
+        of_rows = linear(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return of_rows, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight  # not as a saved tensor: a recomputation would run this product only to save it again
+        return linear(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return linear(grads[0], ctx.weight.T), None

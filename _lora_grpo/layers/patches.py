@@ -153,7 +153,7 @@ def for_sampling(model: Any, overlay: Overlay) -> None:
 
 def _served_linear(layer: nn.Linear, name: str, overlay: Overlay, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
-    output = matmul.linear(rows, layer.weight, layer.bias)
+    output = matmul.few_rows(rows, layer.weight, layer.bias)
     overlay.add(name, rows, output)
     return output.view(*x.shape[:-1], -1)
 
@@ -195,9 +195,10 @@ def _expert_factors(
 def _lora_linear(layer: Any, x: Tensor) -> Tensor:
     """What PEFT's layer computes, without its casts and temporaries."""
     rows, base = x.reshape(-1, x.shape[-1]), layer.base_layer
-    low = F.linear(layer.lora_dropout["default"](rows), layer.lora_A["default"].weight) * layer.scaling["default"]
+    low = matmul.trained(layer.lora_dropout["default"](rows), layer.lora_A["default"].weight) * layer.scaling["default"]
+    output = matmul.trained(low, layer.lora_B["default"].weight, base.bias)
     # The large product comes last, so that a recomputation, which needs only its inputs, stops before it.
-    return F.linear(low, layer.lora_B["default"].weight, base.bias).addmm_(rows, base.weight.T).view(*x.shape[:-1], -1)
+    return matmul.add_frozen(output, rows, base.weight).view(*x.shape[:-1], -1)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
