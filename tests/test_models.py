@@ -22,7 +22,7 @@ from support import (
 from test_vision import picture_task
 
 import lora
-from _lora_grpo.layers import proof
+from _lora_grpo.layers import proof, tree
 from errors import RunError
 
 
@@ -43,6 +43,14 @@ def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys
     assert ("plain path" in capsys.readouterr().out) == (family == "lfm2")
     assert_plain_gradient(model(family), out)
     assert len({len(reply["logprobs"]) for reply in replies(out, 1)}) > 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_attention_in_bands_of_queries_is_exact(model, family, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tree, "_BAND", 3)
+    out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)}")
+    assert "plain path" not in capsys.readouterr().out
+    assert_plain_gradient(model(family), out)
 
 
 SMALL = {key: value for key, value in tiny.TEXT.items() if key != "num_key_value_heads"}

@@ -25,6 +25,7 @@ from _lora_grpo.layers.segments import Segment
 _SHORT = 64  # tokens. Segments up to this length are padded alike, and longer ones to less than twice their length
 # On a CPU, a segment keeps its copy of the keys before it unless they are more than this, and so many times its own.
 _MANY_KEYS, _MANY_TIMES = 256, 16
+_BAND = 128  # queries in one call, on a CPU
 
 State = tuple[Tensor, ...]  # of a recurrent layer; each part is [sequences, ...]
 
@@ -103,7 +104,9 @@ class Tree:
             else:
                 lineage = segment.lineage()
                 seen = [keys[above] for above in lineage], [values[above] for above in lineage]
-                given = its_query, *seen, self._mask([segment], rule, query.dtype), rule
+                # Queries that look ahead may need any key of their segment, so they stay together.
+                band = len(segment.ids) if segment in self.sees_ahead else _BAND
+                given = its_query, *seen, self._mask([segment], rule, query.dtype), rule, band
                 is_costly = segment.start > max(_MANY_KEYS, _MANY_TIMES * len(segment.ids))
                 output = _recomputed(_over_parts, *given) if is_costly else _over_parts(*given)
             outputs.append(output.transpose(1, 2))
@@ -201,8 +204,16 @@ class Tree:
         return torch.cat([level.places.flatten() for level in self._levels]).argsort()[: self.size]
 
 
-def _over_parts(query: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, rule: Rule) -> Tensor:
-    return attention.masked(query, torch.cat(keys, 2), torch.cat(values, 2), mask, rule)
+def _over_parts(query: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, rule: Rule, band: int) -> Tensor:
+    """`band` queries at a time, without the keys after them: the kernel would compute all that the mask hides."""
+    key, value = torch.cat(keys, 2), torch.cat(values, 2)
+    if query.shape[2] <= band:
+        return attention.masked(query, key, value, mask, rule)
+    outputs, end = [], key.shape[2] - query.shape[2]
+    for some, its_mask in zip(query.split(band, 2), mask.split(band, 2), strict=True):
+        end += some.shape[2]
+        outputs.append(attention.masked(some, key[:, :, :end], value[:, :, :end], its_mask[..., :end], rule))
+    return torch.cat(outputs, 2)
 
 
 def _recomputed(function: Callable[..., Any], *given: Any) -> Any:
