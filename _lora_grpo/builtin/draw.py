@@ -19,18 +19,19 @@ def tokens(logits: Tensor, generators: Sequence[np.random.Generator], sampling: 
     An exponential race picks a block of the vocabulary and then a token in it. That takes a few
     hundred random numbers, not one a token, and unlike a cumulative sum it shrugs off rounding.
     """
-    logp = (logits.float() / (sampling.temperature or 1)).log_softmax(-1)
     if not sampling.temperature:
+        logp = logits.float().log_softmax(-1)
         return logp.argmax(-1), logp.amax(-1)
-    p = logp.exp()
+    p = (logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
         p.mul_(p >= _least_in_nucleus(p, sampling.top_p))
-    blocks = F.pad(p, (0, -p.shape[1] % _BLOCK)).view(len(p), -1, _BLOCK)
+    padding = -p.shape[1] % _BLOCK
+    blocks = (F.pad(p, (0, padding)) if padding else p).view(len(p), -1, _BLOCK)
     times = np.stack([generator.standard_exponential(blocks.shape[1] + _BLOCK) for generator in generators])
     between, within = torch.from_numpy(times).to(p.device, p.dtype).split([blocks.shape[1], _BLOCK], 1)
     block = (blocks.sum(-1) / between).argmax(-1)
     drawn = block * _BLOCK + (blocks[torch.arange(len(p), device=p.device), block] / within).argmax(-1)
-    return drawn, logp.gather(1, drawn[:, None])[:, 0]
+    return drawn, p.gather(1, drawn[:, None])[:, 0].log()
 
 
 def _least_in_nucleus(p: Tensor, top_p: float, sizes: Sequence[int] = _NUCLEUS_SIZES) -> Tensor:

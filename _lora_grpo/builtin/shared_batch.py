@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -207,16 +208,21 @@ class _Shelf:
             seats.append((self._numbers[prompt], taken[prompt]))
             taken[prompt] += 1
         self._seats = max(taken.values(), default=0)
+        # While no seat is empty and the rows are in order, a transposition does the work of an index.
+        self._in_order = seats == list(product(range(len(self._numbers)), range(self._seats)))
         self._prompt, self._seat = torch.tensor(seats, dtype=torch.long).view(-1, 2).to(self._device).T
 
     def by_prompt(self, x: Tensor) -> Tensor:
         """[rows, heads, queries, any] to [prompts, heads, seats * queries, any], with zeros in the empty seats."""
+        if self._in_order:
+            return x.unflatten(0, (-1, self._seats)).transpose(1, 2).flatten(2, 3)
         grid = x.new_zeros(len(self._numbers), x.shape[1], self._seats, *x.shape[2:])
         grid[self._prompt, :, self._seat] = x
         return grid.flatten(2, 3)
 
     def by_row(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self._seats, -1))[self._prompt, :, self._seat]
+        grid = x.unflatten(2, (self._seats, -1))
+        return grid.transpose(1, 2).flatten(0, 1) if self._in_order else grid[self._prompt, :, self._seat]
 
 
 def _store(stores: Sequence[Tensor], row: int, layer: int, last: Segment, start: int) -> None:
