@@ -109,7 +109,7 @@ class Options:
     train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
     micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)
     micro_train_tokens: int | None = _update(
-        None, "most tokens a forward pass (default: 1024 on a CPU, 4096 on a GPU, or twice the prompt)", at_least=1
+        None, "most tokens a forward pass (default: 768 on a CPU, 4096 on a GPU, or twice the prompt)", at_least=1
     )
     max_epochs: int = _update(1, "times that a step's replies are trained on", at_least=1)
     actor_learning_rate: float = _update(1e-5, "AdamW's rate; 1e-4 for the built-in task", at_least=0)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from models import Base
     from options import Options
 
-_CPU_TOKENS, _GPU_TOKENS = 1024, 4096  # of a pass, by default
+_CPU_TOKENS, _GPU_TOKENS = 768, 4096  # of a pass, by default
 
 
 @dataclass(eq=False)

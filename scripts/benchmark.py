@@ -233,13 +233,15 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     import torch
     import transformers
 
+    from _lora_grpo.layers import matmul
+
     on_gpu = torch.cuda.is_available()
     size = 8192 if on_gpu else 2048
     x = torch.randn(size, size, device="cuda" if on_gpu else "cpu", dtype=torch.bfloat16 if dtype == "bf16" else None)
     best = float("inf")
-    for _ in range(8):
+    for product in (torch.mm, matmul.linear) * 12:
         began = time.perf_counter()
-        (x @ x)[0, 0].item()
+        product(x, x)[0, 0].item()
         best = min(best, time.perf_counter() - began)
     config = transformers.AutoConfig.from_pretrained(work.model)
     text = config.get_text_config()
