@@ -181,6 +181,8 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
+    # Continuous batching ignores `min_new_tokens`, and takes a negative id for "no token ends a reply".
+    full_length = {"eos_token_id": -1} if args.trl_continuous else {"min_new_tokens": work.tokens}
     config = trl.GRPOConfig(
         output_dir=str(folder),
         use_cpu=not torch.cuda.is_available(),
@@ -194,7 +196,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         max_completion_length=work.tokens,
         max_tool_calling_iterations=work.turns - 1,
         temperature=work.temperature,
-        generation_kwargs=None if work.natural else {"min_new_tokens": work.tokens},
+        generation_kwargs=None if work.natural else full_length,
         max_steps=args.warmup + args.steps,
         shuffle_dataset=False,
         logging_steps=1,
@@ -314,6 +316,8 @@ def _compare(name: str, args: argparse.Namespace) -> None:
     ours, theirs = (_medians(results) for results in zip(*runs, strict=True))
     if ours["trained"] != theirs["trained"]:
         sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and TRL {theirs['trained']:,}")
+    if not work.natural and ours["reply"] != theirs["reply"]:
+        sys.exit(f"{name}: our replies had {ours['reply']:.0f} tokens, and TRL's {theirs['reply']:.0f}")
     print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
     for side, result, each in zip(("lora-grpo", "TRL"), (ours, theirs), zip(*runs, strict=True), strict=True):
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
