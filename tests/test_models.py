@@ -79,6 +79,21 @@ def test_an_unknown_family_is_exact_and_shares_if_it_is_ordinary(name, tmp_path,
     assert_plain_gradient(folder, out)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe", "gpt_oss", "lfm2"])
+def test_gradient_checkpointing_is_exact_for_unusual_blocks(model, family, tmp_path):
+    out = run(model(family), tmp_path, f"{ONE_GRADIENT} --gradient_checkpointing")
+    assert_plain_gradient(model(family), out)
+
+
+def test_gradient_checkpointing_leaves_a_blocks_own_dropout_off(tmp_path):
+    config = T.OPTConfig(
+        vocab_size=272, hidden_size=64, ffn_dim=64, num_hidden_layers=2, num_attention_heads=4, dropout=0.1
+    )
+    folder = tiny.save(config, tmp_path / "model")
+    out = run(folder, tmp_path / "run", f"{ONE_GRADIENT} --sync_method adapter --gradient_checkpointing")
+    assert_plain_gradient(folder, out)
+
+
 def leaks_between_tokens(model):
     model.model.layers[1].mlp.register_forward_hook(lambda module, given, out: out + 0.05 * out.roll(1, 1))
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -172,14 +173,19 @@ def for_training(model: Any, overlay: Overlay, gradient_checkpointing: bool) -> 
         adapters = partial(_expert_factors, adapted, overlay, name, len(module.down_proj))
         model.get_submodule(name).forward = partial(experts.forward, module, adapters)  # PEFT's wrapper, if it has one
     if gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
         for block in lora.blocks(model):
-            block.training = True  # the block's flag alone: it turns on recomputation, and no dropout
+            block.forward = partial(_recomputed_block, block.forward)  # type: ignore[method-assign]
     else:
         for module in lora.blocks(model).modules():
             if _is_written_as(module, LlamaMLP):
                 module.forward = partial(_gated_mlp, module)  # type: ignore[method-assign]
+
+
+def _recomputed_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers' own switch works only in training mode, which would also turn on some families' dropout."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _expert_factors(
