@@ -140,6 +140,7 @@ def test_the_7b_launcher_trains_evaluates_and_ends_every_rank_when_its_server_di
     data, out, log = picture_task(tmp_path), tmp_path / "run", tmp_path / "log"
     settings = {"MODEL": model("qwen2_5_vl"), "DATA": data, "GPUS_PER_NODE": 2, "MASTER_PORT": port}
     env = os.environ | {name: str(value) for name, value in settings.items()}
+    env["PYTHONFAULTHANDLER"] = "1"  # a native crash then leaves each thread's stack in the log
     small = f"{SMALL} --engine_type sglang --train_batch_size 6 --save_path {out} --eval_data {data} --eval_steps 2"
     endless = "--max_steps 9999 --num_episodes 9999 --lr_warmup_ratio 0"
     command = [ROOT / "scripts/run_grpo_geo3k_lora_qwen2.5_vl_7b.sh", *small.split(), *endless.split()]
