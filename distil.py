@@ -54,6 +54,7 @@ class Teacher:
 
     def score(self, groups: Sequence[Group]) -> None:
         """Give each reply its `teacher_logprobs`, at the run's temperature. All ranks call this together."""
+        groups = [replace(group, replies=[reply for reply in group.replies if reply.ids]) for group in groups]
         readable = [self._readable(group) for group in groups]
         with self._in_place() as model:
             found = packing.scored(model, self._base, readable, self._opts.temperature, self._opts, entropy=False)

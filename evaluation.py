@@ -126,10 +126,11 @@ def _chunks(prompts: Prompts, step: int) -> Iterator[list[int]]:
 
 def _add_rewards(values: dict[str, _Values], groups: Sequence[Group]) -> None:
     for group in groups:
-        scores = [dict(reply.rewards) for reply in group.replies]
-        if "reward" in values:
-            for found, reply in zip(scores, group.replies, strict=True):
-                found["reward"] = reply.reward
+        scores = [
+            reply.rewards | ({"reward": reply.reward} if "reward" in values else {})
+            for reply in group.replies
+            if reply.reward is not None
+        ]
         for name in dict.fromkeys(name for found in scores for name in found):
             values.setdefault(name, []).append([found[name] for found in scores if name in found])
 

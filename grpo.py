@@ -28,19 +28,20 @@ _EPSILON = 1e-6  # beside a standard deviation
 def assign_advantages(groups: Sequence[Group], opts: Options) -> None:
     """Give each reply its advantage, and each of its tokens one too."""
     for group in groups:
-        values = advantages([reply.reward for reply in group.replies], opts.advantage_estimator)
-        for reply, value in zip(group.replies, values, strict=True):
+        scored = [(reply, reply.reward) for reply in group.replies if reply.reward is not None]  # a reward can fail
+        values = advantages([reward for _, reward in scored], opts.advantage_estimator)
+        for (reply, _), value in zip(scored, values, strict=True):
             reply.advantage = value
     replies = [reply for group in groups for reply in group.replies]
     if opts.advantage_estimator == "reinforce_baseline":
-        _whiten(replies)
+        _whiten([reply for reply in replies if reply.reward is not None])
     for reply in replies:
         reply.token_advantages = [reply.advantage] * reply.length  # the place for a bonus that differs by token
 
 
 def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[float]:
     """How much better each reply of one group did than the others."""
-    if min(rewards) == max(rewards):
+    if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)  # exactly: a mean's rounding error over 1e-6 would be a signal
     values = torch.tensor(rewards, dtype=torch.float64)
     centred = values - values.mean()
@@ -60,19 +61,24 @@ def _whiten(replies: Sequence[Reply]) -> None:
         reply.advantage = value
 
 
+def is_masked(reply: Reply, opts: Options) -> bool:
+    """Whether a reply is left out of the loss, and of its divisor too."""
+    is_filtered = opts.mask_truncated and not reply.finished  # DAPO's overlong filtering (Yu et al. 2025)
+    return is_filtered or reply.reward is None
+
+
 def has_gradient(reply: Reply, opts: Options) -> bool:
     """Whether any term of the loss can move this reply. One that has none skips the trainer, but counts in the mean."""
-    if opts.mask_truncated and not reply.finished:  # DAPO's overlong filtering (Yu et al. 2025)
-        return False
     return any(reply.token_advantages) or bool(opts.use_kl_loss or opts.teacher or opts.entropy_coef)
 
 
 def token_weights(lengths: Sequence[int], mode: str, max_length: int = 1) -> list[float]:
     """What one token of each reply counts in the mean over a whole update."""
     if mode == "token-mean":
-        return [1 / sum(lengths)] * len(lengths)
+        total = sum(lengths)
+        return [1 / total for _ in lengths]
     if mode == "seq-mean-token-sum-norm":  # Dr. GRPO: a constant, so that no length is favoured
-        return [1 / (len(lengths) * max_length)] * len(lengths)
+        return [1 / (len(lengths) * max_length) for _ in lengths]
     return [1 / (len(lengths) * length) for length in lengths]
 
 

@@ -104,8 +104,9 @@ class Log:
             return
         for number, group in enumerate(groups[:3]):
             text = f"{group.prompt.text}\n[gold] {group.prompt.answer}"
-            for pick in (max, min):
-                reply = pick(group.replies, key=lambda reply: reply.reward)
+            scored = [reply for reply in group.replies if reply.reward is not None]
+            for pick in (max, min) if scored else ():
+                reply = pick(scored, key=lambda reply: reply.reward or 0.0)
                 text += f"\n\n[reward {reply.reward:g}: {reply.rewards}]\n{_transcript(reply)}"
             self._board.text(step, f"samples/{number}", text)
         if self._opts.save_trajectories:

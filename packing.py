@@ -142,7 +142,7 @@ def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
     items, updates = _items(groups), []
     size = opts.train_batch_size or len(items)
     for first in range(0, len(items), size):
-        batch = items[first : first + size]
+        batch = [item for item in items[first : first + size] if not grpo.is_masked(item.reply, opts)]
         weights = grpo.token_weights([item.reply.length for item in batch], opts.loss_agg_mode, opts.generate_max_len)
         weighted = (item._replace(weight=weight) for item, weight in zip(batch, weights, strict=True))
         updates.append(_deal([item for item in weighted if grpo.has_gradient(item.reply, opts)], base, opts))

@@ -53,8 +53,10 @@ class Policy:
         """Another adapter for a while. PEFT's own switch would flip `requires_grad` behind FSDP2's back."""
         own = self.snapshot()
         self.load(own if adapter is self.adapter else adapter)
-        yield
-        self.load(own)
+        try:
+            yield
+        finally:
+            self.load(own)
 
     def set_dropout(self, on: bool) -> None:
         if self.settings.dropout:

@@ -114,8 +114,9 @@ class Probe:
         opts = self._opts
         if "sync/logprob_gap" not in metrics:
             # Every group was tied or stale, so score one reply under the version that it names.
-            group = groups[step % len(groups)]
-            sample = [replace(group, replies=group.replies[:1])]
+            replies = [(group, reply) for group in groups for reply in group.replies if reply.ids]
+            group, reply = replies[step * len(groups[0].replies) % len(replies)]
+            sample = [replace(group, replies=[reply])]
             logp, entropy = self._trainer.score(sample, opts.temperature, self._sync.adapters[group.version])
             metrics["sync/logprob_gap"] = (logp - _reported(sample)).abs().mean().item()
             metrics.setdefault("actor/entropy", entropy.mean().item())
