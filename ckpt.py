@@ -1,6 +1,6 @@
 """Checkpoints: a plain PEFT adapter, and beside it what resuming needs.
 
-Saving has two halves. All ranks take a `snapshot` together, and rank 0 can `write` it later, alone.
+All ranks start a `snapshot` together. It reaches rank 0 in the background, which can `write` it later, alone.
 A folder is written under a hidden name and renamed when it is whole; only then are older ones
 removed. Tensors are stored whole, so any rank count can resume. docs/checkpoints.md has the format.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+import fsdp
 import lora
 import ranks
 from _lora_grpo.run import files
@@ -34,7 +36,7 @@ FORMAT_VERSION = 1
 FINAL, BEST = "final_ckpt", "best_ckpt"
 _WEIGHTS, _STATE, _TENSORS = "adapter_model.safetensors", "resume.json", "resume.safetensors"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_PARTIAL = ".partial_ckpt"
+_OWN_FILES = r"adapter_config\.json|adapter_model\.safetensors|resume\.(json|safetensors)"
 
 
 @dataclass
@@ -65,6 +67,10 @@ class Checkpoint:
             keys = [key for key in file.keys() if key.startswith(f"{kind}/")]  # noqa: SIM118
             return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Those that were saved with it, by name."""
+        return {name: (self.path / name).read_bytes() for name in self.state.get("tokenizer", ())}
+
     def check_fits(self, base: Base, settings: lora.Settings, layers: list[str], ordering: dict[str, Any]) -> None:
         saved = self.state["shape"] | self.state["data"]["ordering"]
         now = _shape(base, settings, layers) | ordering
@@ -90,6 +96,7 @@ class Snapshot:
     config: Any  # PEFT's
     adapter: Adapter  # as it fits the original base
     tensors: Adapter  # under `<kind>/<name>`
+    files: dict[str, bytes]  # the tokenizer's or processor's, by name
 
     @property
     def step(self) -> int:
@@ -99,68 +106,71 @@ class Snapshot:
 # Saving
 
 
-def save(trainer: Trainer, sync: Sync, position: Any, step: int, opts: Options, final: bool = False) -> Path:
-    """Both halves at once. Every rank must call this together."""
-    path = Path(opts.save_path) / FINAL if final else periodic_path(opts, step)
-    if taken := snapshot(trainer, sync, position, step):
-        write(taken, path, keep=None if final else opts.max_ckpt_num)
-    ranks.barrier()
-    return path
-
-
 def periodic_path(opts: Options, step: int) -> Path:
     return Path(opts.ckpt_path) / f"global_step{step}_lora"
 
 
-def snapshot(trainer: Trainer, sync: Sync, position: Any, step: int) -> Snapshot | None:
-    """Every rank must call this together, between two steps. Rank 0 alone gets the result."""
+def snapshot(
+    trainer: Trainer, sync: Sync, step: int, state: dict[str, Any], tokenizer: dict[str, bytes]
+) -> Callable[[], Snapshot | None]:
+    """Every rank calls this between two steps, and then the result, from any thread. Rank 0 alone gets a snapshot."""
     policy, moments = trainer.policy, trainer.optimizer.state
-    shards = {"start": policy.start or {}, "engine": sync.adapters[sync.version] if sync.version != step else {}}
+    _require_finite(policy.adapter, step)
+    parts = {"adapter": policy.adapter, "start": policy.start or {}}
+    parts["engine"] = sync.adapters[sync.version] if sync.version != step else {}
     for kind in _MOMENTS:
-        shards[kind] = {name: moments[weight][kind] for name, weight in policy.adapter.items() if weight in moments}
-    adapter = _on_first_rank(policy.adapter)
-    parts = {kind: _on_first_rank(part) for kind, part in shards.items()}
-    tensors = {f"{kind}/{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
-    _require_finite(adapter | tensors, step)
-    if ranks.rank() > 0:
-        return None
-    state = {
+        parts[kind] = {name: moments[weight][kind] for name, weight in policy.adapter.items() if weight in moments}
+    shards = {f"{kind}/{name}": fsdp.local(tensor) for kind, part in parts.items() for name, tensor in part.items()}
+    names, copies = list(shards), ranks.copy_to_first(list(shards.values()))
+    state = state | {
         "format_version": FORMAT_VERSION,
         "step": step,
-        "updates": max((int(state["step"]) for state in moments.values()), default=0),
+        "updates": int(next(iter(moments.values()))["step"]) if moments else 0,
         "engine_version": sync.version,
-        "data": position,
         "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
         "shape": _shape(policy.base, policy.settings, policy.layers),
+        "tokenizer": sorted(tokenizer),
     }
-    config, adapter = _for_original_base(policy, adapter, parts["start"])
-    return Snapshot(state, config, adapter, tensors)
+
+    def finish() -> Snapshot | None:
+        if not (by_rank := copies()):
+            return None
+        joined = (torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in zip(*by_rank, strict=True))
+        tensors = dict(zip(names, joined, strict=True))
+        adapter = {name: tensors.pop(f"adapter/{name}") for name in policy.adapter}
+        start = {name: tensors[f"start/{name}"] for name in policy.start or ()}
+        return Snapshot(state, *_for_original_base(policy, adapter, start), tensors, tokenizer)
+
+    return finish
 
 
 def write(taken: Snapshot, path: Path, keep: int | None = None) -> None:
     """Write a checkpoint's folder, and then leave only the newest `keep` periodic ones beside it."""
-    with files.whole_folder(path, _PARTIAL) as partial:
+    with files.whole_folder(path, _OWN_FILES) as partial:
         taken.config.save_pretrained(partial)
         weights = {name: tensor.contiguous() for name, tensor in lora.to_peft(taken.adapter).items()}
         save_file(weights, partial / _WEIGHTS, {"format": "pt"})
         save_file(taken.tensors, partial / _TENSORS)
         (partial / _STATE).write_text(json.dumps(taken.state, indent=1))
+        files.write_all(partial, taken.files)
     if keep:
         _rotate(path, taken.step, keep)
 
 
-def _on_first_rank(sharded: dict[str, Any]) -> Adapter:
-    with torch.no_grad():
-        by_rank = ranks.copy_to_first([tensor.to_local().detach() for tensor in sharded.values()])
-    whole = {}
-    for (name, tensor), pieces in zip(sharded.items(), zip(*by_rank, strict=True), strict=False):  # none, off rank 0
-        whole[name] = torch.cat(pieces, tensor.placements[0].dim) if len(pieces) > 1 else pieces[0]
-    return whole
+def keep_earlier_final(opts: Options, step: int) -> None:
+    """Before a run that was extended to `step` replaces its final checkpoint, copy that to where nothing rotates."""
+    folders = files.versions_of(Path(opts.save_path) / FINAL)
+    if folders and (earlier := read(folders[-1])) and earlier.step != step:
+        copy = earlier.path.with_name(f"{FINAL}_step{earlier.step}")
+        files.copy_folder(earlier.path, copy, _OWN_FILES)
+        notice(f"The earlier {FINAL} is now {copy}")
 
 
-def _require_finite(tensors: Adapter, step: int) -> None:
-    broken = next((name for name, tensor in tensors.items() if not tensor.sum().isfinite()), "")
-    if broken := ranks.gather(broken)[0]:
+def _require_finite(adapter: Adapter, step: int) -> None:
+    """Adam's moments need no look: an update whose gradient is not finite is refused."""
+    is_finite = torch.stack([fsdp.local(half).sum() for half in adapter.values()]).isfinite().cpu()
+    broken = next((name for name, is_fine in zip(adapter, is_finite.tolist(), strict=True) if not is_fine), "")
+    if broken := max(ranks.gather(broken)):
         raise RunError(
             f"step {step} left NaN or infinity in {broken}, so it is not saved: "
             "lower --actor_learning_rate, or try --dtype fp32"
@@ -204,7 +214,7 @@ def _rotate(newest: Path, step: int, keep: int) -> None:
         if name and int(name[1]) <= step and (path / _STATE).exists():
             ours[int(name[1])] = path
     for old in sorted(ours)[:-keep]:
-        files.remove_folder(ours[old], _PARTIAL)
+        files.remove_folder(ours[old], _OWN_FILES)
 
 
 # Loading
@@ -248,7 +258,8 @@ def occupied(opts: Options) -> Path | None:
 def _folders(opts: Options) -> list[Path]:
     found = Path(opts.ckpt_path).glob("global_step*")
     periodic = [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
-    return periodic + files.versions_of(Path(opts.save_path) / FINAL)
+    extended = sorted(Path(opts.save_path).glob(f"{FINAL}_step*[0-9]"))
+    return periodic + extended + files.versions_of(Path(opts.save_path) / FINAL)
 
 
 def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
@@ -261,10 +272,3 @@ def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
         for name, weight in policy.adapter.items():
             updates = torch.tensor(float(checkpoint.state["updates"]), device=weight.device)
             trainer.optimizer.state[weight] = {"step": updates} | {kind: moments[kind][name] for kind in _MOMENTS}
-
-
-def export(base: Base, checkpoint: Checkpoint, folder: Path) -> None:
-    """Write the base with an adapter merged in, as a plain transformers model."""
-    from _lora_grpo.run.export import merge  # here, so that a copy of this file does without it
-
-    merge(base, checkpoint, folder)

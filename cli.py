@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import Field, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from _lora_grpo.flags import peers, values
+from _lora_grpo.flags import logins, peers, values
 from errors import RunError
 from options import Options
 
@@ -19,9 +19,9 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None = None) -> Options:
     """The options that `argv` asks for; by default, this process's arguments."""
     if argv is None:
-        sys.argv[1:] = _without_wandb_key(sys.argv[1:])  # in place, since wandb records sys.argv
+        sys.argv[1:] = _without_secrets(sys.argv[1:])  # in place, since wandb records sys.argv
         argv = sys.argv[1:]
-    namespace, rest = _parser().parse_known_args(_without_wandb_key(argv))
+    namespace, rest = _parser().parse_known_args(_without_secrets(argv))
     if rest:
         # An unknown flag's value is among the rest too. verl's settings have no dashes, but an =.
         names = [word.partition("=")[0] for word in rest if word.startswith("--") or "=" in word]
@@ -58,7 +58,7 @@ def _bf16(text: str) -> str:
 
 def _argument(option: Field[Any]) -> dict[str, Any]:
     kind, text, default = option.type, option.metadata["help"], option.default
-    if kind is bool:
+    if default is False:
         return {"nargs": "?", "const": True, "metavar": "false", "help": text}
     if default not in (None, "", ()):
         text += f" (default: {' '.join(default) if isinstance(default, tuple) else default})"
@@ -70,19 +70,15 @@ def _argument(option: Field[Any]) -> dict[str, Any]:
     return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT"), "help": text}  # type: ignore[arg-type]
 
 
-def _without_wandb_key(argv: Sequence[str]) -> list[str]:
-    kept, rest = [], list(argv)
+def _without_secrets(argv: Sequence[str]) -> list[str]:
+    kept, rest, flag = [], list(argv), ""
     while rest:
         word = rest.pop(0)
-        flag, equals, key = word.partition("=")
-        if flag == "--use_wandb" and (equals or (rest and not rest[0].startswith("--"))):
+        if word.startswith("--"):
+            flag, equals, key = word.partition("=")
+        if flag == "--engine_url":
+            word = logins.set_apart(word)
+        elif word.startswith("--") and flag == "--use_wandb" and (equals or (rest and not rest[0].startswith("--"))):
             word = f"--use_wandb={values.wandb_switch(key if equals else rest.pop(0))}"
         kept.append(word)
     return kept
-
-
-def _main() -> None:
-    """The `lora-grpo` command of an install that was made with `pip install -e` at version 0.1."""
-    from _lora_grpo import launch
-
-    launch.command()

@@ -57,9 +57,21 @@ class Teacher:
         groups = [replace(group, replies=[reply for reply in group.replies if reply.ids]) for group in groups]
         readable = [self._readable(group) for group in groups]
         with self._in_place() as model:
-            found = packing.scored(model, self._base, readable, self._opts.temperature, self._opts, entropy=False)
+            found = packing.scored(model, self._base, readable, self._opts.temperature, self._opts, False, self._ends())
         for reply, (logp, _) in zip((reply for group in groups for reply in group.replies), found, strict=True):
             reply.teacher_logprobs = logp.tolist()
+
+    def _ends(self) -> dict[int, list[int]]:
+        """Where the teacher would stop with a token of its own, that counts for the policy's end tokens.
+
+        Such a token ends no reply of the policy's, so it gets only what the teacher gives to the policy's own.
+        """
+        size = self._model.get_input_embeddings().num_embeddings
+        ours = [token for token in self._policy.base.stop_ids if token < size]
+        theirs = [token for token in self._base.stop_ids if token not in ours]
+        if not (ours and theirs):
+            return {}
+        return {token: [token, *theirs] for token in ours} | dict.fromkeys(theirs, ours)
 
     @contextmanager
     def _in_place(self) -> Iterator[Any]:

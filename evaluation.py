@@ -24,19 +24,26 @@ if TYPE_CHECKING:
 
 _CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
 _Values = list[list[float]]  # a row for each problem, a value for each reply
+# What a score must be read beside, and how each is shown: a low one may only mean that the replies were cut off.
+_FACTS = {"response_len": ".1f", "truncated": ".1%", "left_out": ".0f", "reward_failures": ".1%"}
 
 
 @dataclass
 class Result:
     """One measure of one set. Replies that a reward does not apply to are left out of it."""
 
-    name: str  # <set>/<measure>: a reward's name, `reward` for their weighted sum, or `teacher_kl`
+    name: str  # <set>/<measure>: a reward's name, `reward` for their weighted sum, `teacher_kl`, or one of `_FACTS`
     values: _Values
     n: int = 0  # replies a problem; by default, as many as the first row has
 
     @property
     def measure(self) -> str:
         return self.name.rpartition("/")[2]
+
+    @property
+    def heading(self) -> str:
+        """Facts follow the scores of their set, so they do not name it again."""
+        return self.measure if self.measure in _FACTS else self.name
 
     @property
     def mean(self) -> float:
@@ -48,11 +55,15 @@ class Result:
         return stdev(map(fmean, self.values)) / math.sqrt(len(self.values)) if len(self.values) > 1 else math.nan
 
     def __str__(self) -> str:
+        if self.measure in _FACTS:
+            return format(self.mean, _FACTS[self.measure])
         if self.measure == "accuracy":
             return f"{self.mean:.1%} ± {self.standard_error:.1%}"
         return f"{self.mean:.3f} ± {self.standard_error:.3f}"
 
     def metrics(self, prefix: str) -> dict[str, float]:
+        if self.measure in _FACTS:
+            return {f"{prefix}/{self.name}": self.mean}
         n = self.n or len(self.values[0])
         found = {f"mean@{n}": self.mean}
         choices = {2**power for power in range(1, n.bit_length())} | {n}
@@ -82,6 +93,7 @@ def evaluate(
     teacher_kl: Callable[[Sequence[Group]], _Values] | None = None,
 ) -> list[Result]:
     """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
+    ranks.now_in(f"the evaluation of step {step}")
     n = opts.eval_n_samples
     as_in_training = Sampling(n, opts.generate_max_len, opts.temperature, opts.top_p, stop_ids, tuple(opts.stop))
     sampling = as_in_training if n > 1 else replace(as_in_training, temperature=0.0)
@@ -92,19 +104,28 @@ def evaluate(
             if not prompts.missing_answer:
                 parts.setdefault("accuracy", 0.0)
             values: dict[str, _Values] = {name: [] for name in _measures(rewards)}
+            facts: dict[str, _Values] = {name: [] for name in _FACTS}
             sample = ""
             for rows in _chunks(prompts, step):
                 groups = rollout.finish(rollout.start(prompts, rows, sampling, parts, "eval", step))
                 save(prompts.name, groups)
                 _add_rewards(values, groups)
+                for replies in (group.replies for group in groups):
+                    facts["response_len"].append([reply.length for reply in replies])
+                    facts["truncated"].append([not reply.finished for reply in replies])
+                    facts["reward_failures"].append([reply.reward is None for reply in replies])
                 sample = sample or _sample(groups[0])
                 if teacher_kl:
                     if n == 1:  # KL is an expectation under sampling, which a greedy reply says little about
                         groups = rollout.finish(rollout.start(prompts, rows, as_in_training, {}, "eval", step))
                     values.setdefault("teacher_kl", []).extend(teacher_kl(groups))
-            found = [Result(f"{prompts.name}/{name}", rows, n) for name, rows in values.items() if rows]
-            scores = ", ".join(f"{result.name} {result}" for result in found)
-            notice(f"Held out at step {step}: {scores} on {len(prompts.indices)} problems\n{sample}")
+            facts["left_out"] = [[prompts.left_out]]
+            if not any(map(any, facts["reward_failures"])):
+                del facts["reward_failures"]
+            found = [Result(f"{prompts.name}/{name}", rows, n) for name, rows in (values | facts).items() if rows]
+            scores = ", ".join(f"{result.heading} {result}" for result in found)
+            where = "On training rows" if prompts.is_training_data else "Held out"
+            notice(f"{where} at step {step}: {scores} on {len(prompts.indices)} problems\n{sample}")
             results += found
     return results
 
@@ -169,8 +190,8 @@ def tags(prefix: str, results: Sequence[Result]) -> dict[str, float]:
 
 def table(results: dict[str, list[Result]]) -> str:
     """A line for each label, with standard errors."""
-    names = list(dict.fromkeys(result.name for row in results.values() for result in row))
-    lines = [["", *names]]
+    names = {result.name: result.heading for row in results.values() for result in row}
+    lines = [["", *names.values()]]
     for label, row in results.items():
         cells = {result.name: str(result) for result in row}
         lines.append([label, *(cells.get(name, "") for name in names)])

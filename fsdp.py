@@ -5,7 +5,10 @@ the vision tower stay whole on every rank: they are frozen, FSDP2 would keep the
 for a whole pass anyway, and ranks do not have the same number of images to run the tower on.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +60,45 @@ def _receive_buffers(model: nn.Module, device: torch.device) -> None:
         dist.broadcast(getattr(module, name), 0)
 
 
+@contextmanager
+def kept_whole(blocks: nn.ModuleList) -> Iterator[None]:
+    """Gather the frozen weights once, for all passes within this block. Only the adapter is gathered in each."""
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(_kept_whole(block))
+        yield
+
+
+@contextmanager
+def _kept_whole(block: Any) -> Iterator[None]:
+    shards = [weight for weight in block.parameters() if weight.requires_grad]
+    block.set_reshard_after_forward(False)
+    block.set_reshard_after_backward(False)
+    try:
+        with block.register_forward_pre_hook(partial(_gather_again, shards)):  # it runs after FSDP2's own
+            yield
+    finally:
+        block.set_reshard_after_forward(True)
+        block.set_reshard_after_backward(True)
+        block.reshard()
+
+
+@torch.no_grad()
+def _gather_again(shards: list[Any], block: nn.Module, inputs: Any) -> None:
+    """FSDP2 keeps all of a block gathered or none, so its copy of the adapter would miss every update."""
+    copies, size = [weight.data for weight in block.parameters() if weight.requires_grad], dist.get_world_size()
+    if not copies:
+        return
+    widths = [math.ceil(len(copy) / size) * copy[0].numel() for copy in copies]  # of a shard with its padding
+    mine = copies[0].new_zeros(sum(widths))
+    for place, shard in zip(mine.split(widths), map(local, shards), strict=True):
+        place[: shard.numel()] = shard.flatten()
+    everyones = mine.new_empty(size * len(mine))
+    dist.all_gather_into_tensor(everyones, mine)
+    for copy, parts in zip(copies, everyones.view(size, -1).split(widths, 1), strict=True):
+        copy.copy_(parts.flatten()[: copy.numel()].view_as(copy))
+
+
 def whole(tensor: Tensor) -> Tensor:
     """All of a sharded tensor. Every rank must call this together."""
     with torch.no_grad():
@@ -73,12 +115,3 @@ def local(tensor: Tensor) -> Tensor:
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
     assert isinstance(like, DTensor)
     return distribute_tensor(tensor.to(like.device, copy=True), like.device_mesh, like.placements, src_data_rank=None)
-
-
-def __getattr__(name: str) -> Any:
-    """`Policy` and `load_policy` were released here. They are fetched on demand, so that this file stands alone."""
-    if name not in ("Policy", "load_policy"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import policy_model
-
-    return getattr(policy_model, name)

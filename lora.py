@@ -15,6 +15,7 @@ import importlib.util
 import json
 import math
 import re
+import zlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -326,6 +327,17 @@ def pair(adapter: Adapter, layer: str) -> tuple[Tensor, Tensor]:
 def by_expert(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The halves for one matrix of `count` experts, as A [experts, rank, in] and B [experts, out, rank]."""
     return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
+def rounded(merged: Tensor, name: str) -> Tensor:
+    """An fp32 weight in bf16, each number rounded up or down at random, so that it is right on average.
+
+    To nearest, an update below half of bf16's spacing would vanish. The weight's name seeds the draw, so every
+    rank and every run rounds alike.
+    """
+    generator = torch.Generator(merged.device if merged.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
+    bits = torch.randint(2**16, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
+    return bits.add_(merged.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
 def count_parameters(model: nn.Module) -> dict[str, int]:

@@ -179,6 +179,7 @@ class Log:
                 name=self._opts.wandb_run_name or None,
                 id=saved_id.read_text() if resumes and saved_id.exists() else None,
                 resume="allow",
+                mode="offline" if self._opts.use_wandb == "offline" else None,
                 dir=self._folder,
                 config=asdict(self._opts),
             )

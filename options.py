@@ -6,13 +6,14 @@ options of a file or of a saved run; `Options(...)` takes its values as they are
 
 import math
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from _lora_grpo.flags import files, idle, peers, values
+from _lora_grpo.flags import files, idle, logins, peers, values
 from errors import RunError, notice
 
 ARITHMETIC = "arithmetic"
@@ -145,8 +146,8 @@ class Options:
     )
     enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
     engine_url: tuple[str, ...] = _engine((), "SGLang servers that you run; key from $SGLANG_ADMIN_API_KEY")
-    sync_method: Literal["merged", "adapter", "checkpoint"] = _engine(
-        "merged", "how weights reach the engine; --max_staleness and --engine_url default to adapter"
+    sync_method: Literal["auto", "merged", "adapter", "checkpoint"] = _engine(
+        "auto", "auto is adapter in bf16 (if the engine can serve it) or with --max_staleness, else merged"
     )
     sync_interval: int = _engine(1, "sync every N steps", at_least=1)
     max_staleness: int = _engine(0, "sample up to this many steps ahead of training", at_least=0)
@@ -156,11 +157,11 @@ class Options:
     save_steps: int = _output(20, "checkpoint every N steps; 0 leaves only final_ckpt", at_least=0)
     max_ckpt_num: int = _output(3, "periodic checkpoints kept", at_least=1)
     save_best: bool = _output(False, "keep the adapter with the best held-out reward in best_ckpt")
-    load_checkpoint: bool = _output(False, "continue from the newest checkpoint, if there is one")
+    load_checkpoint: bool = _output(False, "continue from the newest checkpoint, if any, with the run's options")
     save_trajectories: bool = _output(False, "write every reply to trajectories/step<N>.jsonl")
     eval_steps: int = _output(50, "evaluate at the start, every N steps and at the end; 0 never does", at_least=0)
     eval_n_samples: int = _output(1, "replies a problem: one is greedy, several are sampled", at_least=1)
-    use_wandb: bool = _output(False, "log to Weights & Biases too; an API key may follow")
+    use_wandb: bool | str = _output(False, "log to Weights & Biases too; offline, or an API key, may follow")
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
@@ -181,13 +182,15 @@ class Options:
             else:
                 asked = files.overridden(cls._checked(in_file, f" in {config}"), asked)
         mode = asked.get("mode", "train")
-        if mode != "train" and not saved:
-            saved = files.of_run(asked)
+        if not saved and (mode != "train" or asked.get("load_checkpoint")):
+            saved = files.inherited(files.of_run(asked), mode)
             known = {option.name for option in fields(cls)}
             saved = {name: value for name, value in saved.items() if name in known}  # a fork may have had more
+        elif mode != "train":
+            saved = files.inherited(saved, mode)
         saved.pop("versions", None)
         saved = files.unresolved(cls._checked(saved, f" in {config}" if config else ""), asked)
-        chosen = files.overridden(saved if mode == "train" else files.inherited(saved, mode), asked)
+        chosen = files.overridden(saved, asked)
         opts = cls(**_following_defaults(chosen) | chosen)
         for line in idle.notices(opts, asked):
             notice(line)
@@ -219,6 +222,11 @@ class Options:
         self.lora_alpha = self.lora_alpha or 2 * self.lora_rank
         self.overlong_buffer_len = self.overlong_buffer_len or max(1, self.generate_max_len // 5)
         self.train_batch_size = self.train_batch_size or self.rollout_batch_size * self.n_samples_per_prompt
+        self.engine_url = tuple(map(logins.set_apart, self.engine_url))
+        if self.sync_method == "auto" and (self.max_staleness or self.engine_url):
+            self.sync_method = "adapter"
+        if self.use_wandb and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+            self.use_wandb = "offline"  # so that a resume in another shell does not start to upload
         if not (self.max_steps or self.num_episodes):
             self.num_episodes = 1
         self._check_combinations()
@@ -275,8 +283,8 @@ class Options:
             )
         if self.engine_type == "builtin":
             raise RunError("--engine_url names SGLang servers: drop --engine_type builtin")
-        if not all(url.startswith(("http://", "https://")) for url in self.engine_url):
-            raise RunError("--engine_url takes addresses such as http://host:30000")
+        if not all(url.startswith(("http://", "https://")) and "?" not in url for url in self.engine_url):
+            raise RunError("--engine_url takes addresses such as http://host:30000, with no query")
 
 
 def _following_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -290,8 +298,6 @@ def _following_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
             del defaults["system_prompt"]
         if flags.get("tools"):
             del defaults["generate_max_len"]  # a call and its result need more room than a sum
-    if flags.get("max_staleness") or flags.get("engine_url"):
-        defaults["sync_method"] = "adapter"
     if flags.get("use_gspo"):
         defaults["loss_agg_mode"] = "seq-mean-token-mean"
     return defaults

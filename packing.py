@@ -45,6 +45,7 @@ class Pass:
     is_filler: bool = False  # it only keeps this rank in step with the others
     old: Tensor | None = None  # log-probs of the policy at the start of the step; the trainer fills these two
     reference: Tensor | None = None  # and of the policy of step 0
+    read_as: dict[int, list[int]] = field(default_factory=dict)  # a target that is scored as any of these tokens
 
     @cached_property
     def replies(self) -> list[Reply]:
@@ -151,11 +152,18 @@ def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
 
 @torch.no_grad()
 def scored(
-    model: Any, base: Base, groups: Sequence[Group], temperature: float, opts: Options, entropy: bool = True
+    model: Any,
+    base: Base,
+    groups: Sequence[Group],
+    temperature: float,
+    opts: Options,
+    entropy: bool = True,
+    read_as: dict[int, list[int]] | None = None,
 ) -> list[Tensor]:
     """For each reply, its log-probs and entropies as [2, tokens]. The ranks share the work, and all get all of it."""
     mine: dict[int, Tensor] = {}
     for batch in _deal(_items(groups), base, opts):
+        batch.read_as = read_as or {}
         values = torch.stack(paths.of(base).logprobs(model, batch, temperature, entropy)).cpu()
         if not batch.is_filler:
             mine.update(zip(batch.numbers, (part.clone() for part in values.split(batch.lengths, 1)), strict=True))

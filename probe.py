@@ -128,8 +128,6 @@ class Probe:
         cause = "Check the engine's log for a failed sync, and that nothing else changes its weights."
         if not self._engine.exact:
             warn, stop = max(warn, _WARN_NOISES * self._noise), max(stop, _STOP_NOISES * self._noise)
-            if opts.sync_method != "adapter":
-                cause = "Rounding the merge to bf16 is the likely cause: use --sync_method adapter."
         slack = max(1, 1 / opts.temperature) * max(1, (_FEW_TOKENS / tokens) ** 0.5)
         if not gap <= stop * slack:
             raise RunError(

@@ -8,7 +8,7 @@ import ipaddress
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,13 +23,15 @@ from errors import RunError
 _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=24)
 _gloo: Any = None
+_copies: Any = None  # a second gloo group, for `copy_to_first`, which runs beside the next step
 _meetings = 0  # barriers and gathers that this rank has come to
 _waiting = False
+_stage = "start-up"
 
 
 def start() -> None:
     """Join torchrun's ranks, or be the only one. Calling it again does nothing."""
-    global _gloo
+    global _gloo, _copies
     if _gloo is not None:
         return
     if device().type == "cuda":
@@ -39,14 +41,14 @@ def start() -> None:
         torch.set_num_threads(max(1, cores // local_size()))
     if not dist.is_initialized():
         _join()
-    _gloo = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    _gloo, _copies = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
 
 
 def stop() -> None:
-    global _gloo
+    global _gloo, _copies
     if _gloo is not None:
         barrier()
-        _gloo = None
+        _gloo = _copies = None
         dist.destroy_process_group()
 
 
@@ -85,34 +87,54 @@ def gather(value: _T) -> list[_T]:
     return values
 
 
-def copy_to_first(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """On rank 0, CPU copies of every rank's tensors, in rank order; elsewhere, nothing. They have one dtype.
+def copy_to_first(tensors: list[Tensor]) -> Callable[[], list[list[Tensor]]]:
+    """Start to copy tensors of one dtype, as they are now, without waiting and without using GPU memory.
 
-    Each rank sends one message, and no GPU memory is needed.
+    Every rank then calls the result, from any thread. On rank 0 it gives each rank's tensors; elsewhere, nothing.
     """
-    if not tensors:
-        return []
     shapes = gather([tuple(tensor.shape) for tensor in tensors])
-    if rank() > 0:
-        dist.send(torch.cat([tensor.cpu().flatten() for tensor in tensors]), 0, _gloo)
-        return []
-    copies = [[_cpu_copy(tensor) for tensor in tensors]]
-    for sender in range(1, size()):
-        sizes = [math.prod(shape) for shape in shapes[sender]]
-        flat = torch.empty(sum(sizes), dtype=tensors[0].dtype)
-        dist.recv(flat, sender, _gloo)
-        copies.append([part.view(shape) for part, shape in zip(flat.split(sizes), shapes[sender], strict=True)])
-    return copies
+    own = [_cpu_copy(tensor) for tensor in tensors]
+    copied = torch.cuda.Event(blocking=True) if device().type == "cuda" else None
+    if copied:
+        copied.record()
+
+    def finish() -> list[list[Tensor]]:
+        if copied:
+            copied.synchronize()
+        if rank() > 0:
+            dist.send(torch.cat([tensor.flatten() for tensor in own]), 0, _copies)
+            return []
+        copies = [own]
+        for sender in range(1, size()):
+            sizes = [math.prod(shape) for shape in shapes[sender]]
+            flat = torch.empty(sum(sizes), dtype=own[0].dtype)
+            dist.recv(flat, sender, _copies)
+            copies.append([part.view(shape) for part, shape in zip(flat.split(sizes), shapes[sender], strict=True)])
+        return copies
+
+    return finish
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor:
-    """In a run on CPUs it takes no memory until the original is next written, which is after a step's passes."""
-    return torch._lazy_clone(tensor) if device().type == "cpu" else tensor.to("cpu", copy=True)
+    if device().type == "cpu":  # this takes no memory until the original is next written, after a step's passes
+        return torch._lazy_clone(tensor)
+    # The GPU makes the copy before any later update. What --adam_offload has moved off it is never written in place.
+    return tensor.to("cpu", non_blocking=True)
 
 
 def meetings() -> tuple[int, bool]:
     """How many barriers and gathers this rank has come to, and whether it still waits at the last."""
     return _meetings, _waiting
+
+
+def now_in(stage: str) -> None:
+    """Note what this rank is doing, for the message if it hangs. Reading its stack from another thread can crash it."""
+    global _stage
+    _stage = stage
+
+
+def stage() -> str:
+    return _stage
 
 
 def wait_for_device() -> None:

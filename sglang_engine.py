@@ -22,7 +22,7 @@ from _lora_grpo.sglang.process import OwnServer
 from _lora_grpo.sglang.server import Server
 from _lora_grpo.sglang.turns import Turns
 from engine import Request, Sampling
-from errors import RunError, notice
+from errors import notice
 from lora import PEFT_PREFIX, Adapter
 from models import Base
 from options import Options
@@ -124,7 +124,8 @@ class SglangEngine:
             rank = next(len(half) for key, half in adapter.items() if ".lora_A." in key)
             kinds = sorted({key.split(".")[-3] for key in adapter})
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank, "target_modules": kinds}
-            tensors = {PEFT_PREFIX + key: half.to("cpu", copy=True) for key, half in adapter.items()}
+            tensors = {PEFT_PREFIX + key: half.to("cpu", copy=True, non_blocking=True) for key, half in adapter.items()}
+            ranks.wait_for_device()
             if self._remote:
                 text = handles.by_value(tensors)
                 self._pool.add_adapter(name, config, lambda: text)
@@ -156,14 +157,3 @@ class SglangEngine:
 def _repeats(info: dict[str, Any]) -> bool:
     """Whether seeds are worth sending. On a GPU, SGLang's sums change with the batch unless it is told otherwise."""
     return info["device"] == "cpu" or bool(info["enable_deterministic_inference"])
-
-
-def check_adapter(layers: Collection[str]) -> None:
-    """A released name: refuse an adapter that SGLang would reject, or load and then ignore."""
-    if reason := naming.why_not_adapter(layers):
-        raise RunError(reason)
-
-
-def published_name(name: str) -> str:
-    """A released name, for Qwen-VL alone. `naming.published` serves every family."""
-    return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")

@@ -24,6 +24,7 @@ from _lora_grpo.run.rescue import Rescue
 from _lora_grpo.run.running import Outcome as Outcome
 from _lora_grpo.run.running import Run
 from _lora_grpo.scoring import golds
+from _lora_grpo.sglang import naming
 from ckpt import Checkpoint
 from engine import Engine
 from episodes import Episodes
@@ -125,6 +126,9 @@ def _plan(opts: Options, stack: ExitStack) -> _Plan:
         dtype="bf16" if base.dtype == torch.bfloat16 else "fp32",
         engine_type="sglang" if hardware.uses_sglang(opts, base, settings, layers, has_images) else "builtin",
     )
+    if opts.sync_method == "auto":  # a merge samples faster, but only in fp32 is it exact
+        can_serve = opts.engine_type == "builtin" or not naming.why_not_adapter(layers)
+        opts = replace(opts, sync_method="adapter" if opts.dtype == "bf16" and can_serve else "merged")
     if resumed and opts.mode == "train":
         resume.tell_changes(resumed, opts)
     hardware.tune_for_device(opts)
@@ -233,7 +237,3 @@ def _calibration(train: Prompts, width: int, count: int = 16) -> list[torch.Tens
             ids += train[index].bare_ids
     ids *= math.ceil(width / len(ids))
     return list(torch.tensor(ids[: min(count, len(ids) // width) * width]).view(-1, 1, width))
-
-
-def newest_checkpoint(opts: Options) -> Checkpoint:
-    return resume.chosen(replace(opts, checkpoint=""))

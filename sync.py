@@ -1,8 +1,8 @@
 """The trainer's weights to the engine, and the record of which version is live.
 
 `merged` sends W + scale * B @ A for the adapted layers, `checkpoint` sends the same through the
-disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded once: merging and
-unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
+disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded once, at random:
+merging and unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from torch import Tensor
 
 import lora
 import ranks
-from errors import notice
 from fsdp import whole
 from lora import Adapter
 
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from policy_model import Policy
 
 _BUCKET_BYTES = 256 * 2**20
-_LEAST_KEPT = 0.9  # of the adapter's change; below this, the engine samples from a noticeably older policy
 
 
 class Sync:
@@ -38,7 +36,7 @@ class Sync:
         self.adapters: dict[int, Adapter] = {}  # of every version that an untrained reply may name
         self._policy, self._engine, self._opts = policy, engine, opts
         self._has_base = engine.external and not policy.settings.rewrites_base
-        self._asleep = self._warned = False
+        self._asleep = False
         self._experts = lora.experts(policy.model)
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
 
@@ -49,12 +47,6 @@ class Sync:
         self.adapters = dict(list(self.adapters.items())[-self._opts.max_staleness - 1 :])
         cost = self.send(self.adapters[version])
         self.version = version
-        if cost["sync/kept"] < _LEAST_KEPT and not self._warned:
-            self._warned = True
-            notice(
-                f"Warning: merged into bf16 weights, the adapter keeps only {cost['sync/kept']:.2f} of its change "
-                "(sync/kept), so the engine samples from a policy that has learned less. Use --sync_method adapter."
-            )
         return cost
 
     def before_training(self) -> None:
@@ -84,6 +76,7 @@ class Sync:
     def send(self, adapter: Adapter) -> dict[str, float]:
         """When this returns, every server and shard serves `adapter`."""
         engine, policy = self._engine, self._policy
+        ranks.now_in("a sync")
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
         if self._asleep:  # the weights need room that only the trainer can make; the KV cache gets what is left
             ranks.free_gpu_cache()
@@ -157,14 +150,10 @@ class Sync:
             exact = weight.float().baddbmm(*factors, alpha=self._policy.settings.scale)
         else:
             exact = weight.float().addmm(b, a, alpha=self._policy.settings.scale)
-        merged = exact.to(weight.dtype)
-        if merged is not exact:  # how much of the change is left, measured along the change
-            change = exact.sub_(weight)
-            self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
-            self._change = self._change + change.square().sum()
+        if weight.dtype == torch.float32:
+            return exact
+        merged = lora.rounded(exact, lora.weight_name(layer))
+        change = exact.sub_(weight)  # how much of it is left is measured along it
+        self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
+        self._change = self._change + change.square().sum()
         return merged
-
-
-def base_name(name: str) -> str:
-    """A released name for `lora.base_name`."""
-    return lora.base_name(name)

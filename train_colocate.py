@@ -36,7 +36,7 @@ def train(opts: Options) -> startup.Outcome:
                 with timed(metrics, "time/train"):
                     sync.before_training()
                     updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
-                    with trainer.training(step, run.steps, metrics):
+                    with trainer.training(updates, step, run.steps, metrics):
                         trainer.score_passes(groups, updates)  # old, reference and teacher's log-probs, as needed
                         for update in updates * opts.max_epochs:
                             for batch in update:

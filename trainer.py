@@ -13,9 +13,11 @@ from torch import Tensor
 
 import fsdp
 import grpo
+import lora
 import packing
 import ranks
 from _lora_grpo.layers import paths
+from _lora_grpo.run import memory
 from distil import Teacher
 from engine import Group
 from errors import RunError
@@ -35,16 +37,31 @@ class Trainer:
         self._norms: list[float] = []
 
     @contextmanager
-    def training(self, step: int, steps: int, metrics: dict[str, float]) -> Iterator[None]:
+    def training(self, updates: Sequence[Update], step: int, steps: int, metrics: dict[str, float]) -> Iterator[None]:
         """Around the updates of one step. Their metrics are added to `metrics` at the end."""
         self._step, self._sums, self._norms = step, Counter(), []
+        ranks.now_in(f"the training of step {step}")
         torch.manual_seed(hash((self._opts.seed, step, ranks.rank())) % 2**63)  # dropout repeats after a resume
         self.optimizer.param_groups[0]["lr"] = metrics["actor/lr"] = grpo.learning_rate(step, steps, self._opts)
         self._move_moments(ranks.device())
-        yield
+        with self._weights_gathered_once(updates):
+            yield
         self._move_moments(torch.device("cpu"))
         self.policy.set_dropout(False)
         metrics.update(self._means())
+
+    @contextmanager
+    def _weights_gathered_once(self, updates: Sequence[Update]) -> Iterator[None]:
+        """Where there is room. The plain path's logits are too large to count on any."""
+        blocks, passes = lora.blocks(self.policy.model), [batch for update in updates for batch in update]
+        if ranks.size() > 1 and passes and self.policy.base.shares_prompts:
+            tokens = max(sum(len(segment.ids) for segment in batch.segments) for batch in passes)
+            if memory.fits_whole_base(blocks, tokens, self._opts.gradient_checkpointing):
+                with fsdp.kept_whole(blocks):
+                    yield
+                torch.cuda.empty_cache()  # the engine may need that room
+                return
+        yield
 
     def score_passes(self, groups: Sequence[Group], updates: Sequence[Update]) -> None:
         """Fill in the old, reference and teacher's log-probs, as far as the loss needs them. Dropout is on after it."""
@@ -57,6 +74,8 @@ class Trainer:
                     batch.old = batch.sampled
                 else:
                     self._set_old(batch, self._logprobs(batch))
+        if updates and opts.old_from_engine and opts.lora_dropout:  # no other pass can be compared with the engine
+            self._compare_with_engine(updates[0][0], self._logprobs(updates[0][0]))
         if opts.use_kl_loss:
             with policy.using(policy.start or policy.switched_off()):
                 for batch in (batch for update in updates for batch in update):
@@ -105,7 +124,8 @@ class Trainer:
         self._teacher.score(groups)
         return [
             [(sum(reply.written(reply.logprobs)) - sum(reply.teacher_logprobs)) / reply.length for reply in replies]
-            for replies in (group.replies for group in groups)
+            for group in groups
+            if (replies := [reply for reply in group.replies if reply.ids])
         ]
 
     @torch.no_grad()
@@ -115,6 +135,9 @@ class Trainer:
     def _set_old(self, batch: Pass, old: Tensor) -> None:
         """Where the engine had these very weights, `old` also shows how far it is from the trainer."""
         batch.old = old
+        self._compare_with_engine(batch, old)
+
+    def _compare_with_engine(self, batch: Pass, old: Tensor) -> None:
         if not batch.is_filler:
             fresh = batch.by_token([g.version == self._step - 1 for g in batch.groups for _ in g.replies])
             self._add(gap=(old - batch.sampled).abs() * fresh, fresh=fresh)
@@ -149,7 +172,7 @@ class Trainer:
             reply.token_advantages = [reply.advantage] * reply.length
         updates = packing.plan(groups, self.policy.base, self._opts)
         metrics: dict[str, float] = {}
-        with self.training(step, steps, metrics):
+        with self.training(updates, step, steps, metrics):
             self.score_passes(groups, updates)
             for update in updates * self._opts.max_epochs:
                 for batch in update:

@@ -38,10 +38,12 @@ import policy_model
 from engine import Group, Reply
 from options import Options
 from prompts import Prompt
+from sglang_engine import SglangEngine
 from sync import Sync
 from trainer import Trainer
 
 _RANKS, _DEVICE = 8, torch.device("meta")
+_CARD_BYTES = 75e9  # of an 80 GB card, beside the CUDA contexts and a sleeping engine
 _PROMPT_TOKENS, _REPLY_TOKENS = (200, 600), (100, 900)  # each is drawn evenly from its range
 _FLAGS = """--dtype bf16 --lora_rank 128 --rollout_batch_size 128 --n_samples_per_prompt 8 --train_batch_size 128
     --use_kl_loss --gradient_checkpointing --micro_train_tokens 18432 --adam_offload --enable_engine_sleep
@@ -54,23 +56,23 @@ class _Memory:
     """The bytes of the device's tensors, now and at most."""
 
     def __init__(self) -> None:
-        self._peak = self._now = 0
+        self._peak = self.now = 0
         self._sizes: dict[int, int] = {}
 
     def see(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._forget, id(storage))
-        self._now += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self.now += storage.nbytes() - self._sizes.get(id(storage), 0)
         self._sizes[id(storage)] = storage.nbytes()
-        self._peak = max(self._peak, self._now)
+        self._peak = max(self._peak, self.now)
 
     def take_peak(self) -> int:
         """The most since the last call."""
-        peak, self._peak = self._peak, self._now
+        peak, self._peak = self._peak, self.now
         return peak
 
     def _forget(self, key: int) -> None:
-        self._now -= self._sizes.pop(key)
+        self.now -= self._sizes.pop(key)
 
 
 class _Counter(TorchDispatchMode):
@@ -131,16 +133,20 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         "ranks.gather": lambda value: [value] * _RANKS,
         "ranks.barrier": Mock(),
         "ranks.wait_for_device": synchronize,
+        "_lora_grpo.run.memory.free": lambda: _CARD_BYTES - counter.memory.now,
         # These read the weights' values.
         "models.fingerprint": lambda model: "",
         "_lora_grpo.layers.proof.why_not": lambda model, device: "",
         "policy_model.any": lambda halves: False,
-        "ckpt._require_finite": lambda tensors, step: None,
     }
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(patch(name, replacement, create=True))
         yield
+
+
+def _as_sglang_does(halves: lora.Adapter, scale: float) -> None:
+    SglangEngine.load_adapter(Mock(), halves, scale)  # with the copies off the device, and no server
 
 
 def _groups(opts: Options) -> list[Group]:
@@ -159,7 +165,7 @@ def _step(trainer: Trainer, sync: Sync, opts: Options) -> Iterator[str]:
     grpo.assign_advantages(groups, opts)
     sync.before_training()
     updates = packing.plan(groups, trainer.policy.base, opts)
-    with trainer.training(1, 1, {}):
+    with trainer.training(updates, 1, 1, {}):
         trainer.score_passes(groups, updates)
         yield "old and reference log-probs"
         for update in updates:
@@ -169,7 +175,7 @@ def _step(trainer: Trainer, sync: Sync, opts: Options) -> Iterator[str]:
     yield f"{len(updates)} updates in {sum(map(len, updates))} passes"
     sync.after_training(1)
     yield "sync, after sleep"
-    ckpt.snapshot(trainer, sync, {}, 1)
+    ckpt.snapshot(trainer, sync, 1, {}, {})
     yield "snapshot"
 
 
@@ -181,7 +187,7 @@ def _main(layers: int = 28) -> None:
     with _as_rank_0_on_a_gpu(counter):
         policy = policy_model.load_policy(base, lora.Settings(opts.lora_rank), gradient_checkpointing=True)
         # A mock's own methods would keep the weights that they are given.
-        engine = Mock(external=True, load_weights=lambda bucket: None, load_adapter=lambda halves, scale: None)
+        engine = Mock(external=True, load_weights=lambda bucket: None, load_adapter=_as_sglang_does)
         trainer, sync = Trainer(policy, opts), Sync(policy, engine, opts)
         for weight in policy.model.parameters():
             counter.memory.see(fsdp.local(weight).untyped_storage())
@@ -189,10 +195,13 @@ def _main(layers: int = 28) -> None:
             for _ in _step(trainer, sync, opts):  # the first step makes AdamW's moments
                 counter.counts.clear()
             counter.memory.take_peak()
+            total: Counter[str] = Counter()
             for stage in _step(trainer, sync, opts):
+                total += counter.counts
                 counts = "".join(f"{count:,} {name}, " for name, count in sorted(counter.counts.items()))
                 print(f"{stage}: {counts}{counter.memory.take_peak() / 1e9:.1f} GB at most")
                 counter.counts.clear()
+    print(f"the whole step: {total['host syncs']} host syncs, {total['bytes gathered'] / 1e9:.1f} GB gathered")
 
 
 if __name__ == "__main__":

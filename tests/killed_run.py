@@ -2,7 +2,7 @@
 
 The ranks are forked, which saves importing torch for each. As torchrun does, this sends SIGTERM to
 the others when one has failed. A job has `flags`, `ranks`, and maybe a `fault`: on its `rank`, once
-step `after` is logged, the `call`-th call of `function` is preceded by an `action` from below.
+step `after` is trained, the `call`-th call of `function` is preceded by an `action` from below.
 """
 
 import gc
@@ -24,10 +24,11 @@ import torch
 
 import ckpt
 import cli
-import metrics
 import ranks
 import train_colocate
 from _lora_grpo.run import pulse
+from _lora_grpo.run.rescue import Rescue
+from _lora_grpo.run.running import Run
 from errors import reported_once
 
 
@@ -66,7 +67,7 @@ ACTIONS["allocate"] = lambda: torch.empty(2**60, dtype=torch.uint8)
 
 def plant(rank, after, function, call, action):
     owner, _, name = function.rpartition(".")
-    owner, calls, progress = pkgutil.resolve_name(owner), itertools.count(1), metrics.Log.progress
+    owner, calls, record, keep = pkgutil.resolve_name(owner), itertools.count(1), Run.record, Rescue.keep
     real = getattr(owner, name)
 
     def faulty(*args, **kwargs):
@@ -74,14 +75,20 @@ def plant(rank, after, function, call, action):
             ACTIONS[action]()
         return real(*args, **kwargs)
 
-    def arm(log, step, *rest):
-        progress(log, step, *rest)
-        if step == after and action in ("SIGSTOP", "hang"):
+    def arm(*args):
+        keep(*args)  # the step's snapshot is still on its way
+        Rescue.keep = keep
+        if action in ("SIGSTOP", "hang"):
             hurry_the_pulse(action)
-        if step == after and ranks.rank() == rank:
+        if ranks.rank() == rank:
             setattr(owner, name, faulty)
 
-    metrics.Log.progress = arm
+    def watch(run, step, *rest):
+        if step == after:
+            Rescue.keep = arm
+        record(run, step, *rest)
+
+    Run.record = watch
 
 
 def hurry_the_pulse(action):

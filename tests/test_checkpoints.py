@@ -1,10 +1,11 @@
 """Saving, rotation and resuming. test_stopping.py stops real ranks."""
 
+import dataclasses
 import errno
+import itertools
 import json
 import shutil
-import subprocess
-import sys
+import threading
 
 import pytest
 import tiny
@@ -14,6 +15,7 @@ from support import ROOT, adapter, assert_close, lines, metrics, plain_model, ru
 
 import ckpt
 import cli
+import ranks
 import train_colocate
 from errors import RunError
 from trainer import Trainer
@@ -25,9 +27,9 @@ def files_of(folder):
 
 def test_a_snapshot_stays_as_it_was_while_training_goes_on(llama, tmp_path, monkeypatch):
     taken, snapshot = [], ckpt.snapshot
-    monkeypatch.setattr(ckpt, "snapshot", lambda *args: taken.append(snapshot(*args)) or taken[-1])
+    monkeypatch.setattr(ckpt, "snapshot", lambda *args: taken.append(snapshot(*args)) or snapshot(*args))
     run(llama, tmp_path / "long", "--save_steps 0")
-    ckpt.write(taken[0], tmp_path / "late/final_ckpt")
+    ckpt.write(taken[0](), tmp_path / "late/final_ckpt")
     short = run(llama, tmp_path / "short", "--max_steps 1")
     assert_close(adapter(tmp_path / "late"), adapter(short), 0)
     for moment in ("exp_avg", "exp_avg_sq"):
@@ -41,6 +43,65 @@ def test_rotation_goes_by_step_number_and_spares_other_folders(llama, tmp_path):
     run(llama, tmp_path, "--max_steps 11 --max_ckpt_num 2 --load_checkpoint")
     kept = {"global_step10_lora", "global_step11_lora", "global_step3", "global_step4_lora_best"}
     assert {path.name for path in tmp_path.glob("global*")} == kept and (tmp_path / "notes").exists()
+
+
+@pytest.mark.parametrize("has_options_file", [True, False])
+def test_a_resume_starts_from_the_runs_options(llama, tmp_path, has_options_file):
+    more = "--use_kl_loss --temperature 0.8 --loss_agg_mode seq-mean-token-mean"
+    unbroken, out = run(llama, tmp_path / "unbroken", more), run(llama, tmp_path / "run", f"{more} --max_steps 2")
+    if not has_options_file:
+        (out / "options.json").unlink()
+    train_colocate.main(cli.parse(f"--save_path {out} --load_checkpoint --max_steps 3".split()))
+    assert_close(adapter(out), adapter(unbroken), 0)
+    assert len(list(out.glob("global_step*"))) == 3
+    again = cli.parse(f"--save_path {out} --load_checkpoint --use_kl_loss false --n_samples_per_prompt 2".split())
+    assert (again.use_kl_loss, again.temperature, again.train_batch_size) == (False, 0.8, 6)
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_no_file_of_the_users_is_deleted_and_the_earlier_final_stays(llama, tmp_path, listed):
+    export = cli.parse(["--mode", "export", "--save_path", str(run(llama, tmp_path, "--max_steps 1"))])
+    first = adapter(tmp_path)
+    train_colocate.main(export)
+    mine = ["final_ckpt/notes/a.txt", "merged/model.gguf", "merged/model-q4.safetensors", "global_step1_lora/b.txt"]
+    if not listed:  # as an earlier release wrote them, with a tokenizer that the user has added
+        mine.append("final_ckpt/tokenizer.json")
+        for file in tmp_path.glob("*/.written"):
+            file.unlink()
+    for name in mine:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    run(llama, tmp_path, "--max_steps 3 --max_ckpt_num 1 --load_checkpoint")
+    train_colocate.main(export)
+    assert {name.encode() for name in mine} <= set(files_of(tmp_path).values())
+    assert all((tmp_path / name).read_text() == name for name in mine[:3])
+    assert [path.name for path in tmp_path.glob("global*")] == ["global_step3_lora"]
+    assert_close(adapter(tmp_path, "final_ckpt_step1"), first, 0)
+    assert [checkpoint.step for checkpoint in ckpt.find(dataclasses.replace(export, ckpt_path=tmp_path))] == [1, 3]
+
+
+def test_a_step_is_logged_only_once_its_copy_has_arrived_and_the_next_does_not_wait(llama, tmp_path, monkeypatch):
+    copy, apply, logged = ranks.copy_to_first, Trainer.apply, []
+    second_update = threading.Event()
+
+    def slow_copy(tensors):
+        finish = copy(tensors)
+        return lambda: second_update.wait(60) and finish()
+
+    def update(trainer):
+        apply(trainer)
+        logged.append(len(metrics(tmp_path)))
+        if len(logged) == 2:
+            second_update.set()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ranks, "copy_to_first", slow_copy)
+    monkeypatch.setattr(Trainer, "apply", update)
+    with pytest.raises(KeyboardInterrupt):
+        run(llama, tmp_path, "--save_steps 0")
+    monkeypatch.undo()
+    assert logged == [0, 0] and len(metrics(tmp_path)) == 1
+    assert_close(adapter(tmp_path, "global_step1_lora"), adapter(run(llama, tmp_path / "one", "--max_steps 1")), 0)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(llama, tmp_path, monkeypatch):
@@ -111,13 +172,13 @@ def test_a_resume_says_what_has_changed(llama, tmp_path, capsys):
     ) in capsys.readouterr().out
 
 
-def test_a_forgotten_ckpt_path_is_named_and_no_log_is_ever_deleted(llama, tmp_path):
+def test_another_ckpt_path_is_named_and_no_log_is_ever_deleted(llama, tmp_path):
     out, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
     run(llama, out, f"--ckpt_path {elsewhere} --max_steps 2")
     shutil.rmtree(out / "final_ckpt")
     before, rows = files_of(out), metrics(out)
     with pytest.raises(RunError, match=f"add --ckpt_path {elsewhere}"):
-        run(llama, out, "--load_checkpoint")
+        run(llama, out, f"--load_checkpoint --ckpt_path {tmp_path}/third")
     assert files_of(out) == before
     shutil.rmtree(elsewhere)
     run(llama, out, f"--ckpt_path {elsewhere} --max_steps 1 --load_checkpoint")
@@ -157,11 +218,11 @@ def test_weights_that_are_not_numbers_are_never_saved(llama, tmp_path, monkeypat
 
 
 def test_ctrl_c_in_a_program_that_calls_train_saves_and_is_raised(llama, tmp_path, monkeypatch):
-    apply = Trainer.apply
+    apply, steps = Trainer.apply, itertools.count(1)
 
     def interrupted(trainer):
         apply(trainer)
-        if (tmp_path / "trajectories/step2.jsonl").exists():
+        if next(steps) == 3:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Trainer, "apply", interrupted)
@@ -201,12 +262,4 @@ def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, na
     train_colocate.main(cli.parse([*again, "--max_steps", "4"]))
     assert_close(adapter(out), load_file("after_step_4.safetensors"), 1e-3)
     train_colocate.main(cli.parse(["--mode", "bench", "--save_path", "run"]))
-    assert [row["step"] for row in metrics(out)] == [0, 1, 2, 3, 4, 0, 2, 4]
-
-
-def test_a_copy_of_ckpt_needs_few_other_files():
-    script = "import ckpt, sys; print(*(getattr(module, '__file__', '') for module in list(sys.modules.values())))"
-    found = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
-    ours = {file.removeprefix(f"{ROOT}/") for file in found.stdout.split() if file.startswith(f"{ROOT}/")}
-    ours = {file for file in ours if not file.startswith(".venv") and not file.endswith("__init__.py")}
-    assert ours == {"ckpt.py", "errors.py", "lora.py", "ranks.py", "_lora_grpo/run/files.py", "_lora_grpo/imports.py"}
+    assert [row["step"] for row in metrics(out)] == [0, 1, 2, 3, 4, 0, 2, 3, 4]

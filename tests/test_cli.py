@@ -1,6 +1,8 @@
 """The command line, as users meet it."""
 
+import base64
 import dataclasses
+import http.server
 import io
 import json
 import os
@@ -8,6 +10,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import tomllib
 
 import datasets
@@ -18,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cli
 import metrics as recording
+import train_colocate
 from errors import RunError
 from options import Options
 
@@ -155,9 +159,40 @@ def test_a_lightrft_launch_line_runs_and_its_wandb_key_stays_secret(model, tmp_p
     assert [file for file in out.rglob("*") if file.is_file() and key.encode() in file.read_bytes()] == []
 
 
+def test_wandbs_modes_are_not_taken_for_keys_and_offline_is_remembered(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    (tmp_path / "c.yaml").write_text("use_wandb: offline\n")
+    assert cli.parse(["--config", f"{tmp_path}/c.yaml"]).use_wandb == "offline"
+    assert [cli.parse(["--use_wandb", word]).use_wandb for word in ("disabled", "online")] == [False, True]
+    with pytest.raises(RunError, match="takes true, false, offline") as refused:
+        cli.parse(["--use_wandb", "ofline"])
+    assert "ofline" not in str(refused.value) and "WANDB_API_KEY" not in os.environ
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert cli.parse(["--use_wandb"]).use_wandb == "offline"
+
+
+def test_a_login_in_an_engine_url_goes_to_its_server_and_nowhere_else(llama, tmp_path, monkeypatch, capsys):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers["Authorization"])
+            self.send_error(500)
+
+    seen, server = [], http.server.HTTPServer(("127.0.0.1", 0), Refusing)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://me:hunter2%2F@127.0.0.1:{server.server_port}"
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
+    monkeypatch.setattr(sys, "argv", ["train", *flags(llama, tmp_path, f"--engine_type auto --engine_url {url}")])
+    with pytest.raises(RunError, match="refused /server_info") as refused:
+        train_colocate.main(opts := cli.parse())
+    server.shutdown()
+    assert seen == ["Basic " + base64.b64encode(b"me:hunter2/").decode()]
+    assert "hunter2" not in f"{refused.value}{opts}{sys.argv}{Options(engine_url=(url,))}{capsys.readouterr()}"
+
+
 def test_defaults_that_follow_other_flags():
     assert cli.parse([]).generate_max_len == 20 and cli.parse(["--prompt_data", "x"]).num_episodes == 1
-    assert cli.parse(["--max_staleness", "1"]).sync_method == "adapter" and cli.parse([]).sync_method == "merged"
+    assert cli.parse(["--max_staleness", "1"]).sync_method == "adapter" and cli.parse([]).sync_method == "auto"
     assert cli.parse(["--target_modules", "q_proj,k_proj", "v_proj"]).target_modules == ("q_proj", "k_proj", "v_proj")
 
 

@@ -59,7 +59,7 @@ def assert_formula(model, out, teacher=None, pixels=lambda reply: None):
             kl.append((logp - plain_logprobs(teacher, reply, 0.7, pixels(reply))).detach())
             advantage = advantage - opts["teacher_coef"] * kl[-1]
         losses = -advantage * logp + opts["entropy_coef"] * (whole.exp() * whole).sum(-1)
-        tokens = sum(len(other["logprobs"]) for other in found)
+        tokens = sum(len(other["logprobs"]) for other in found if other["finished"] or not opts["mask_truncated"])
         if opts["loss_agg_mode"] == "seq-mean-token-sum-norm":
             tokens = len(found) * opts["generate_max_len"]
         if reply["finished"] or not opts["mask_truncated"]:
@@ -137,6 +137,22 @@ def test_a_teacher_alone_needs_no_answers_and_one_reply_a_prompt(cases, llama, t
     given = flags(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {data} --teacher {adapter} --n_samples_per_prompt 1")
     train_colocate.main(cli.parse([word for word in given if word not in ("--rewards", REWARD)]))
     assert_formula(llama, tmp_path, plain_model(llama, adapter))
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_teachers_own_end_tokens_count_for_the_policys(llama, family, tmp_path):
+    teacher, theirs = tiny.build(family, tmp_path / "teacher", seed=1), list(range(100, 140))
+    transformers.GenerationConfig(eos_token_id=theirs).save_pretrained(teacher)
+    out = run(llama, tmp_path / "run", f"{ONE_GRADIENT} --teacher {teacher}")
+    kl, plain, ids = [], plain_model(teacher), set()
+    for reply in replies(out, 1):
+        ids |= set(reply["response_ids"])
+        whole = plain_distributions(plain, reply, 0.7).detach()
+        for token, logp, of_teacher in zip(reply["response_ids"], reply["logprobs"], whole, strict=True):
+            counted = [token, *theirs] if token in tiny.STOP_IDS else tiny.STOP_IDS if token in theirs else [token]
+            kl.append(logp - of_teacher[counted].exp().sum().log())
+    assert ids & set(theirs) and ids & set(tiny.STOP_IDS)
+    assert metrics(out)[-1]["actor/teacher_kl"] == pytest.approx(torch.stack(kl).mean().item(), abs=1e-4)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(llama, tmp_path):

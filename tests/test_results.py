@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -110,6 +111,28 @@ def test_the_exported_model_gives_the_adapters_logits(llama, tmp_path, init):
     assert (plain_model(llama)(ids).logits - wanted).abs().max() > 0.01 and (out / "merged/tokenizer.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("llama", """--chat_template {folder}/t.jinja --chat_template_kwargs {{"mood":"it's","n":[true,null]}}"""),
+        ("llama", "--chat_template none"),
+        ("qwen2_5_vl", "--chat_template {folder}/t.jinja"),
+    ],
+)
+def test_the_adapter_and_the_export_are_served_with_the_runs_template(model, tmp_path, family, more):
+    (tmp_path / "t.jinja").write_text("{{ mood }}{{ n }}{% for m in messages %}Q: {{ m.content }}\n{% endfor %}A:")
+    data = write_lines(tmp_path / "rows.jsonl", [{"question": "Why?"}])
+    out = run(model(family), tmp_path / "run", f"--max_steps 1 --prompt_data {data} {more.format(folder=tmp_path)}")
+    (tmp_path / "t.jinja").unlink()
+    command(f"--mode export --save_path {out}")
+    chat, trained = [{"role": "user", "content": "Why?"}], replies(out, 1)[0]
+    for folder in ("final_ckpt", "global_step1_lora", "merged"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(out / folder)
+        assert tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == trained["prompt_ids"]
+        if family != "llama":
+            assert transformers.AutoProcessor.from_pretrained(out / folder).chat_template == tokenizer.chat_template
+
+
 @pytest.fixture(scope="module")
 def scored(llama, tmp_path_factory):
     """A run with two rewards, stopped and resumed halfway, that keeps only its last periodic checkpoint."""
@@ -131,6 +154,9 @@ def test_every_held_out_reply_is_saved_and_gives_the_logged_scores(scored):
         measures = [tag.split("/")[2] for tag in row if tag.endswith("/mean@4")]
         assert measures == ["score", "even", "reward", "accuracy"]
         assert row["eval/arithmetic/reward/mean@4"] == pytest.approx(fmean(reply["reward"] for reply in found))
+        lengths, cut = ([len(reply["mask"]) for reply in found], [not reply["finished"] for reply in found])
+        facts = [row[f"eval/arithmetic/{name}"] for name in ("response_len", "truncated", "left_out")]
+        assert facts == pytest.approx([fmean(lengths), fmean(cut), 0]) and 0 < fmean(cut) < 1
         problems = [[len(reply["response_ids"]) for reply in found[first : first + 4]] for first in range(0, 20, 4)]
         even = [[length for length in lengths if length % 2 == 0] for lengths in problems]
         assert row["eval/arithmetic/even/mean@4"] == pytest.approx(fmean(map(fmean, filter(None, even))))
@@ -158,7 +184,7 @@ def test_the_best_checkpoint_is_kept_benched_and_exported(scored, llama, tmp_pat
     found = plain_logprobs(plain_model(out / "merged"), own[0])
     torch.testing.assert_close(found, torch.tensor(own[0]["logprobs"]), rtol=1e-4, atol=1e-4)
     for more, message in [
-        ("--checkpoint 77", f"no such step.* {best['step']}, 5"),
+        ("--checkpoint 77", f"no such step.* {best['step']}, 3, 5"),
         (f"--checkpoint {tmp_path}/nowhere", "no such folder"),
         (f"--checkpoint {llama}", "not a checkpoint of this recipe"),
         (f"--pretrain {tiny.build('llama', tmp_path / 'other', seed=1)}", "has other weights"),
@@ -195,7 +221,7 @@ def test_a_teacher_alone_needs_no_answers_and_its_kl_is_measured_on_sampled_repl
     for n in (1, 2):
         command(f"{line} --save_path {tmp_path}/run{n} --eval_n_samples {n}")
         rows[n] = metrics(tmp_path / f"run{n}")[0]
-        [tag] = (tag for tag in rows[n] if tag.startswith("eval/"))
+        [tag] = (tag for tag in rows[n] if "@" in tag)
         assert tag.endswith(f"/teacher_kl/mean@{n}") and rows[n][tag] == rows[n]["actor/teacher_kl"]
     plain = plain_model(teacher)
     sampled = lines(tmp_path / "run2/evaluations/step0.jsonl")

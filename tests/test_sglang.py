@@ -107,7 +107,7 @@ def test_one_projection_left_out_is_caught_in_bf16(model, tmp_path, monkeypatch)
         naming, "published", lambda _, weights: {name.replace("down_proj", "down"): w for name, w in weights.items()}
     )
     with pytest.raises(RunError, match="the sync is broken for down_proj"):
-        run(model("qwen2"), tmp_path, "--engine_type sglang --bf16")
+        run(model("qwen2"), tmp_path, "--engine_type sglang --bf16 --sync_method merged")
     assert not [
         child
         for child in psutil.Process().children()

@@ -113,8 +113,8 @@ def test_running_out_of_memory_names_the_flags(ended):
 def test_a_rank_that_does_not_answer_or_arrive_is_named(ended):
     frozen, stuck = ended["a frozen rank"]["output"], ended["a stuck rank"]["output"]
     assert re.search(r"Warning: no answer for \d+ s from rank 1 ", frozen)
-    assert re.search(r"error: no answer for \d+ s from rank 1 .* Rank 0 waits in .*trainer\.", frozen)
-    assert re.search(r"rank 0 has waited .* in .*ranks.gather for rank 1 .*last seen in .*rollout.start", stuck)
+    assert re.search(r"error: no answer for \d+ s from rank 1 .* Rank 0 waits in the training of step 9", frozen)
+    assert re.search(r"rank 0 has waited .* in the sampling of step 10 for rank 1 .*last seen in the sampling", stuck)
 
 
 def test_a_second_ctrl_c_ends_a_save_that_hangs(ended):

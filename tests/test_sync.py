@@ -1,13 +1,23 @@
 """Sync and its proof, with the built-in engine. test_sglang.py does the same with the real server."""
 
+import json
+import math
+
 import pytest
+import tiny
 import torch
-from support import assert_sampled_by_checkpoints, flags, metrics, run
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support import assert_sampled_by_checkpoints, flags, metrics, plain_model, run
 
 import cli
 import fsdp
+import lora
 import startup
 import sync
+import train_colocate
 from _lora_grpo.builtin.decoding import Decoding
 from errors import RunError
 from sampler import BuiltinEngine
@@ -29,7 +39,9 @@ def test_only_the_adapted_layers_are_sent(llama, tmp_path):
 
 
 def test_a_hundred_merges_in_small_buckets_leave_a_bf16_base_untouched(llama, tmp_path, monkeypatch):
-    with startup.start(cli.parse(flags(llama, tmp_path, "--bf16 --init_lora_weights false"))) as started:
+    with startup.start(
+        cli.parse(flags(llama, tmp_path, "--bf16 --init_lora_weights false --sync_method merged"))
+    ) as started:
         sizes, load = [], BuiltinEngine.load_weights
         monkeypatch.setattr(sync, "_BUCKET_BYTES", 20000)
         monkeypatch.setattr(
@@ -43,12 +55,57 @@ def test_a_hundred_merges_in_small_buckets_leave_a_bf16_base_untouched(llama, tm
         assert len(sizes) > 100 and max(sizes) <= 20000
 
 
-def test_kept_shows_that_bf16_rounds_a_small_update_away(llama, tmp_path, capsys):
-    more = "--bf16 --max_steps 1 --actor_learning_rate"
-    small, large = (metrics(run(llama, tmp_path / rate, f"{more} {rate}"))[0]["sync/kept"] for rate in ("1e-6", "1e-2"))
-    assert small < 0.1 and large == pytest.approx(1, abs=0.05)
-    run(llama, tmp_path / "longer", f"{more} 1e-6 --max_steps 3")
-    assert capsys.readouterr().out.count("Use --sync_method adapter") == 2  # once in each run that loses much
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """With enough weights that the share which a tiny update moves is not left to chance."""
+    config = transformers.LlamaConfig(
+        **tiny.TEXT | dict(hidden_size=256, intermediate_size=1024, initializer_range=0.02)
+    )
+    folder = tiny.save(config, tmp_path_factory.mktemp("wide"))
+    plain_model(folder).bfloat16().save_pretrained(folder)  # as models are published
+    return folder
+
+
+@pytest.mark.parametrize("method", ["merged", "checkpoint", "adapter"])
+def test_bf16_keeps_a_tiny_update(wide, tmp_path, method):
+    out = run(wide, tmp_path, f"--bf16 --max_steps 2 --actor_learning_rate 1e-6 --sync_method {method}")
+    assert [row["sync/kept"] for row in metrics(out)] == pytest.approx([1, 1], abs=0.1)
+
+
+def test_a_bf16_export_keeps_a_tiny_update_and_repeats(wide, tmp_path):
+    out = run(wide, tmp_path, "--bf16 --max_steps 1 --actor_learning_rate 1e-6")
+    assert json.loads((out / "options.json").read_text())["sync_method"] == "adapter"
+    base, exports = plain_model(wide).state_dict(), []
+    for dtype in ("fp32", "bf16", "bf16"):
+        train_colocate.main(cli.parse(["--mode", "export", "--save_path", str(out), "--dtype", dtype]))
+        merged = load_file(out / "merged/model.safetensors")
+        exports.append(torch.cat([(merged[name] - base[name]).flatten() for name in merged if "_proj" in name]))
+    exact, rounded, again = exports
+    assert torch.equal(rounded, again) and merged["model.norm.weight"].dtype == torch.bfloat16
+    assert (rounded @ exact / (exact @ exact)).item() == pytest.approx(1, abs=0.1)
+
+
+@given(st.floats(-(2.0**100), 2.0**100, width=32, allow_subnormal=False))
+def test_a_number_is_rounded_to_one_of_its_neighbours_and_is_right_on_average(number):
+    exact = torch.full([4096], number)
+    found = lora.rounded(exact, "name").double()
+    spacing = 2.0 ** (math.frexp(number)[1] - 8)
+    assert (found - number).abs().max() < spacing and abs(found.mean() - number) < spacing / 20
+    assert torch.equal(lora.rounded(exact.bfloat16().float(), "name"), exact.bfloat16())
+
+
+def test_dropout_with_the_engines_old_log_probs_is_no_false_alarm(llama, tmp_path):
+    out = run(llama, tmp_path, "--old_from_engine --lora_dropout 0.1 --actor_learning_rate 1e-2")
+    assert max(row["sync/logprob_gap"] for row in metrics(out)) < 1e-4
+
+
+def test_an_error_under_another_adapter_leaves_the_policy_its_own(llama, tmp_path):
+    with startup.start(cli.parse(flags(llama, tmp_path, "--init_lora_weights false"))) as started:
+        policy = started.trainer.policy
+        own = policy.snapshot()
+        with pytest.raises(ZeroDivisionError), policy.using(policy.switched_off()):
+            raise ZeroDivisionError
+        assert all(torch.equal(fsdp.whole(policy.adapter[name]), fsdp.whole(half)) for name, half in own.items())
 
 
 def test_a_sync_that_changes_nothing_is_caught_before_the_first_step(llama, tmp_path, monkeypatch):

@@ -37,10 +37,11 @@ def out(tmp_path_factory, model, llama):
     one = write_lines(out / "one.jsonl", [{"question": f"q{i}", "tied": i > 0} for i in range(3)])
     more = {
         "same": SAME_RUN,
+        "little_memory": SAME_RUN,
         "half": f"{SAME_RUN} --max_steps 2",
         "five": f"{ONE_GRADIENT} --prompt_data {five} --rollout_batch_size 5 --micro_train_batch_size 3",
         "one": f"{ONE_GRADIENT} --prompt_data {one} --use_gspo --gradient_checkpointing",
-        "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload",
+        "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload --sync_method merged",
         "thin": "--lora_rank 1",
         "adapter": "--sync_method adapter --enable_engine_sleep",
         "checkpoint": "--sync_method checkpoint",
@@ -70,6 +71,10 @@ def test_one_rank_and_two_give_the_same_run(out, llama, tmp_path):
     for one, two in zip(metrics(alone), metrics(out / "same"), strict=True):
         tags = [tag for tag in one if not tag.startswith(("time/", "perf/"))]
         assert [two[tag] for tag in tags] == pytest.approx([one[tag] for tag in tags], rel=1e-3, abs=1e-5)
+
+
+def test_a_base_that_is_kept_whole_changes_no_bit(out):
+    assert_close(adapter(out / "same"), adapter(out / "little_memory"), 0)
 
 
 def test_two_ranks_resume_on_one(out, llama, tmp_path):

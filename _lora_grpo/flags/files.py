@@ -1,7 +1,8 @@
-"""Options from a file: `--config`, and those that bench and export inherit from a run."""
+"""Options from a file: `--config`, and those that a resume, bench and export inherit from a run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ from errors import RunError, notice
 
 _LARGEST = 2**20  # bytes of a file of options
 
-# Bench and export inherit a run's options, but not those that steer that one launch.
-_NOT_INHERITED = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "save_best", "use_wandb", "max_staleness"}
-_NOT_INHERITED |= {"enable_engine_sleep", "engine_tp_size", "engine_url"}
+# A run's options that steer one launch or describe its machines are not inherited.
+_OF_ONE_LAUNCH = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
+_OF_TRAINING = {"save_best", "use_wandb", "max_staleness", "enable_engine_sleep"}
 
 # A flag overrides these options of a file too, since they would contradict it.
 _DISPLACES = {
@@ -74,12 +75,14 @@ def unresolved(saved: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, 
         "train_batch_size": saved.get("rollout_batch_size", 0) * saved.get("n_samples_per_prompt", 0),
         "overlong_buffer_len": max(1, saved.get("generate_max_len", 0) // 5),
         "num_episodes": None if saved.get("max_steps") else 1,
-        "sync_method": "adapter" if saved.get("max_staleness") or saved.get("engine_url") else "merged",
+        "sync_method": "adapter" if saved.get("dtype") == "bf16" or saved.get("max_staleness") else "merged",
         "loss_agg_mode": "seq-mean-token-mean" if saved.get("use_gspo") else "token-mean",
     }
     dropped = {name for name, value in followed.items() if saved.get(name) == value}
     if flags.get("engine_url"):
-        dropped.add("engine_type")
+        dropped |= {"engine_type", "sync_method"}
+    if flags.get("num_episodes") and not saved.get("num_episodes"):
+        dropped.add("max_steps")  # the flag says how long the run is now
     if flags.get("mode", "train") == "train" and flags.get("save_path", saved.get("save_path")) != saved.get(
         "save_path"
     ):
@@ -88,32 +91,43 @@ def unresolved(saved: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, 
 
 
 def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved options of the run that bench or export is pointed at; none for a model without a run."""
-    folder, checkpoint = flags.get("save_path"), flags.get("checkpoint")
+    """The saved options of the run that a resume, bench or export is pointed at; none if there is no run."""
+    folder, checkpoint, mode = flags.get("save_path"), flags.get("checkpoint"), flags.get("mode", "train")
     if folder and (Path(folder) / "options.json").exists():
         return read(Path(folder) / "options.json")
     if checkpoint and Path(checkpoint).is_dir():
-        state, beside = Path(checkpoint) / "resume.json", Path(checkpoint).resolve().parent / "options.json"
-        saved = read(state).get("options") if state.exists() else None
-        saved = saved or (read(beside) if beside.exists() else {})
-        return {name: value for name, value in saved.items() if name not in ("save_path", "ckpt_path")}
-    if flags["mode"] == "export" and not checkpoint:
+        beside = Path(checkpoint).resolve().parent / "options.json"
+        return _without_paths(_of_newest(Path(checkpoint).glob("resume.json")) or beside.exists() and read(beside))
+    if folder and (saved := _of_newest(Path(flags.get("ckpt_path") or folder).glob("[!.]*/resume.json"))):
+        return _without_paths(saved)  # only the checkpoints were kept
+    if mode == "export" and not checkpoint:
         raise RunError(
             "--mode export needs the --save_path of a run, or a folder as --checkpoint; "
             f"there is no {Path(folder or '') / 'options.json'}"
         )
-    if folder:
+    if folder and mode != "train":
         notice(f"{folder} holds no run's options.json, so only the flags count.")
     return {}
 
 
+def _of_newest(state_files: Iterable[Path]) -> dict[str, Any]:
+    states = []
+    for file in state_files:
+        with suppress(ValueError):  # a damaged checkpoint is named when it is loaded
+            states.append(json.loads(file.read_bytes()))
+    return max(states, key=lambda state: state["step"]).get("options", {}) if states else {}
+
+
+def _without_paths(saved: Any) -> dict[str, Any]:
+    return {name: value for name, value in (saved or {}).items() if name not in ("save_path", "ckpt_path")}
+
+
 def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:
-    """Those of a run's options that hold for benching or exporting it."""
-    kept = {name: value for name, value in saved.items() if name not in _NOT_INHERITED}
+    """Those of a run's options that hold for resuming, benching or exporting it."""
+    left_out = _OF_ONE_LAUNCH if mode == "train" else _OF_ONE_LAUNCH | _OF_TRAINING
+    kept = {name: value for name, value in saved.items() if name not in left_out}
     if saved.get("engine_url"):
         kept.pop("engine_type", None)
-    if saved.get("engine_url") or saved.get("max_staleness"):
-        kept.setdefault("sync_method", "adapter")  # the run's, although its reason is not inherited
     if mode == "export":
-        kept["dtype"] = "fp32"  # unless asked: bf16 would round much of a small update away
+        kept["dtype"] = "fp32"  # which is exact, unless --dtype asks for less
     return kept

@@ -3,6 +3,7 @@
 import json
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
@@ -19,6 +20,8 @@ _MOST_DIGITS = 30
 
 def convert(name: str, kind: Any, value: Any) -> Any:
     """`value` as `kind`, the annotation of the option `name`."""
+    if name == "use_wandb":
+        return wandb_switch(value)
     if get_origin(kind) is tuple:
         return _texts(name, value)
     if get_origin(kind) is Literal:
@@ -28,7 +31,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     if NoneType in get_args(kind):
         return None if value is None else convert(name, get_args(kind)[0], value)
     if kind is bool:
-        return wandb_switch(value) if name == "use_wandb" else switch(name, value)
+        return switch(name, value)
     return _text(name, value) if kind is str else _number(name, kind, value)
 
 
@@ -38,12 +41,17 @@ def switch(name: str, value: Any) -> bool:
     return _SWITCH[str(value).lower()]
 
 
-def wandb_switch(value: Any) -> bool:
-    """Any other word is an API key. It moves to the environment, so that nothing that logs options sees it."""
-    if isinstance(value, str) and value and value.lower() not in _SWITCH:
+def wandb_switch(value: Any) -> bool | str:
+    """On, off or "offline". An API key moves to the environment, so that nothing that logs options sees it."""
+    word = str(value).lower()
+    if re.fullmatch(r"[\w-]{40,}", word):
         os.environ["WANDB_API_KEY"] = value
         return True
-    return value != "" and switch("use_wandb", value)  # LightRFT's launchers turn W&B off with an empty key
+    # W&B's own words for its modes are understood, and LightRFT's launchers turn it off with an empty key.
+    meanings = _SWITCH | {"online": True, "offline": "offline", "dryrun": "offline", "disabled": False, "": False}
+    if word not in meanings:  # it may be part of a key, so it is not repeated
+        raise RunError("--use_wandb takes true, false, offline, or an API key of at least 40 characters")
+    return meanings[word]
 
 
 def _number(name: str, kind: type, value: Any) -> float:

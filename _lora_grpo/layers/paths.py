@@ -71,7 +71,7 @@ class PlainPath:
 
     def logprobs(self, model: Any, batch: Pass, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         self._refuse_images([group.prompt for group in batch.groups])
-        return logprobs.plain(model, batch.groups, temperature, entropy)
+        return logprobs.plain(model, batch, temperature, entropy)
 
     def batch(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> PlainBatch:
         self._refuse_images(prompts)

@@ -52,5 +52,5 @@ def export(opts: Options) -> None:
     opts = startup.with_paths(opts)
     if ranks.rank() == 0:
         checkpoint, folder = resume.chosen(opts), Path(opts.save_path) / "merged"
-        merge(models.describe(opts), checkpoint, folder)
+        merge(models.describe(opts), checkpoint, opts, folder)
         notice(f"Merged {checkpoint.path} into {folder}")

@@ -8,11 +8,9 @@ import json
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -25,14 +23,13 @@ _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 30  # until a rank that does not answer is named
 _DEAD_BEATS = 300  # until the run ends for it: before NCCL's ten minutes, which abort with nothing saved
 _LATE_BEATS = 600  # between notices of a rank that answers but keeps the others waiting; sampling may take that long
-_ROOT = Path(__file__).parents[2]
 
 
 @dataclass
 class _Beat:
     number: int
     host: str
-    place: str  # of the main thread
+    place: str  # as in `ranks.stage`
     meetings: int  # as in `ranks.meetings`
     waited: int  # beats at the last of them
 
@@ -88,7 +85,7 @@ class _Pulse:
     def _publish(self) -> None:
         own, (meetings, waiting) = self._own, ranks.meetings()
         waited = own.waited + 1 if waiting and meetings == own.meetings else 0
-        self._own = _Beat(own.number + 1, own.host, _main_threads_place(), meetings, waited)
+        self._own = _Beat(own.number + 1, own.host, ranks.stage(), meetings, waited)
         self._store.set(f"pulse/{self._rank}", json.dumps(asdict(self._own)))
 
     def _name_the_silent(self, beats: list[_Beat]) -> None:
@@ -119,16 +116,6 @@ class _Pulse:
 
 def _whereabouts(some_ranks: list[int], beats: list[_Beat]) -> str:
     return ", ".join(f"rank {rank} (on {beats[rank].host}, last seen in {beats[rank].place})" for rank in some_ranks)
-
-
-def _main_threads_place() -> str:
-    """The innermost calls within the recipe, as `rollout.sample > rollout.finish > ranks.gather`."""
-    calls = []
-    for frame, _ in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
-        file = Path(frame.f_code.co_filename)
-        if file.parent == _ROOT or "_lora_grpo" in file.parts:
-            calls.append(f"{file.stem}.{frame.f_code.co_name}")
-    return " > ".join(reversed(calls[:3])) or "code outside the recipe"
 
 
 def _warn(message: str) -> None:

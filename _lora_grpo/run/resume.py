@@ -10,6 +10,7 @@ from typing import Any
 import ckpt
 import metrics
 import ranks
+from _lora_grpo.flags import logins
 from ckpt import Checkpoint
 from errors import RunError, notice
 from options import Options
@@ -146,5 +147,6 @@ def _shown(value: Any) -> str:
     if value is None or value == "":
         return "not given"
     if isinstance(value, str):
+        value = logins.set_apart(value)  # an earlier release saved them
         return value if value.split() == [value] else repr(value)
     return f"{value:.15g}"

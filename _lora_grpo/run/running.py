@@ -1,15 +1,15 @@
 """What happens around the loop's steps: logging, evaluating and saving, in an order that any stop leaves whole."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import ckpt
 import evaluation
 import ranks
-from _lora_grpo.run import memory, resume
+from _lora_grpo.run import export, memory, resume
 from _lora_grpo.run.rescue import Rescue
 from engine import Group
 from errors import notice
@@ -46,6 +46,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._launch = resume.launch(self.opts)
+        self._tokenizer = export.tokenizer_files(self.trainer.policy.base, self.opts) if ranks.rank() == 0 else {}
 
     def steps_to_go(self) -> Iterator[int]:
         """The steps that are left, counted from 1. First comes the evaluation of step 0, or one that was cut short."""
@@ -53,10 +54,11 @@ class Run:
         if self._evaluation_is_due() and not self._logged_scores():
             self._evaluate_and_log()
         while not self._is_over():
+            ranks.now_in(f"the sampling of step {self.done + 1}")
             yield self.done + 1
 
     def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
-        """Log a finished step, and save and evaluate where that is due. From here on, no stop loses the step."""
+        """Log a finished step, and save and evaluate where that is due. Once it is logged, no stop loses the step."""
         self.done, began = step, time.perf_counter()
         self.rewards.progress.global_step = step
         snapshot = self._snapshot()
@@ -64,22 +66,29 @@ class Run:
         tokens = sum(reply.length for group in groups for reply in group.replies)
         metrics["perf/tokens_per_s"] = tokens / metrics["time/step"]
         metrics["perf/memory_gb"] = memory.peak_gb()
-        with self.rescue.lock:
+
+        def log() -> None:
             self.log.replies(step, groups)
             self.log.write(step, metrics)
-            self.rescue.keep(snapshot, self.opts)
-        self.log.progress(step, self.steps, metrics)
+            self.log.progress(step, self.steps, metrics)
+
+        self.rescue.keep(snapshot, log, self.opts)
         if self.opts.save_steps and step % self.opts.save_steps == 0:
+            self.rescue.settle()
             self.rescue.save()
             ranks.barrier()
         if self._evaluation_is_due():
-            self._evaluate_and_log(snapshot)
+            self._evaluate_and_log()
 
     def finish(self) -> Outcome:
         """Save the final adapter, and sum the run up."""
         folder = Path(self.opts.save_path)
-        self._write(self._snapshot(), folder / ckpt.FINAL)
-        self.rescue.keep(None, self.opts)
+        if snapshot := self._snapshot()():
+            with self.rescue.lock:
+                ckpt.keep_earlier_final(self.opts, self.done)
+                ckpt.write(snapshot, folder / ckpt.FINAL)
+                self.rescue.forget()
+        ranks.barrier()
         if self._scores:
             notice(f"\n{evaluation.table(self._scores)}\n")
         if self.opts.save_best and (best := ckpt.best(self.opts)):
@@ -110,8 +119,9 @@ class Run:
         row = ranks.gather(self.log.row(self.done))[0]
         return {tag: value for tag, value in row.items() if tag.startswith("eval/")}
 
-    def _evaluate_and_log(self, snapshot: ckpt.Snapshot | None = None) -> None:
+    def _evaluate_and_log(self) -> None:
         step = self.done
+        self.rescue.settle()
         with self.sync.current(step):
             self._scores[f"step {step}"] = results = self.evaluate(step)
         tags = evaluation.tags("eval", results)
@@ -119,19 +129,18 @@ class Run:
             tags["actor/teacher_kl"] = next(result.mean for result in results if result.measure == "teacher_kl")
         headline = evaluation.headline(results, self.held_out[0].name, self.rewards.weights)
         if self.opts.save_best and headline:
-            self._save_if_best(headline, snapshot)
+            self._save_if_best(headline)
         with self.rescue.lock:
             self.log.add(step, tags)  # last, since this marks the evaluation as done
 
-    def _save_if_best(self, result: evaluation.Result, snapshot: ckpt.Snapshot | None) -> None:
+    def _save_if_best(self, result: evaluation.Result) -> None:
         score = {"of": result.name, "rewards": self.rewards.weights, "value": result.mean}
         if not ranks.gather(ranks.rank() == 0 and self._beats_best(score))[0]:
             return
-        if ranks.gather(snapshot is None)[0]:
-            snapshot = self._snapshot()
-        if snapshot:
-            snapshot = replace(snapshot, state=snapshot.state | {"score": score})
-        self._write(snapshot, Path(self.opts.save_path) / ckpt.BEST)
+        if snapshot := self._snapshot(score=score)():
+            with self.rescue.lock:
+                ckpt.write(snapshot, Path(self.opts.save_path) / ckpt.BEST)
+        ranks.barrier()
 
     def _beats_best(self, score: dict[str, Any]) -> bool:
         best = ckpt.best(self.opts)
@@ -146,14 +155,8 @@ class Run:
             return score["value"] < earlier["value"]
         return score["value"] > earlier["value"]
 
-    def _snapshot(self) -> ckpt.Snapshot | None:
-        snapshot = ckpt.snapshot(self.trainer, self.sync, self.rollout.position(), self.done)
-        if snapshot:
-            snapshot.state |= self._launch
-        return snapshot
-
-    def _write(self, snapshot: ckpt.Snapshot | None, path: Path) -> None:
-        if snapshot:
-            with self.rescue.lock:
-                ckpt.write(snapshot, path)
-        ranks.barrier()
+    def _snapshot(self, **more: Any) -> Callable[[], ckpt.Snapshot | None]:
+        ranks.now_in(f"the saving of step {self.done}")
+        self.rescue.settle()  # one travels at a time
+        state = {"data": self.rollout.position()} | self._launch | more
+        return ckpt.snapshot(self.trainer, self.sync, self.done, state, self._tokenizer)

@@ -1,11 +1,14 @@
 """One SGLang HTTP server: call it, and ask whether it is well."""
 
 import asyncio
+import base64
 import json
 import time
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
+from _lora_grpo.flags import logins
 from _lora_grpo.sglang import client
 from errors import RunError, first_line, notice
 
@@ -24,12 +27,16 @@ class Server:
 
     def __init__(self, url: str, key: str) -> None:
         self.url, self._key = url.rstrip("/"), key
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        if login := logins.of(url):  # for a proxy in front of it
+            if key:
+                raise self.failure("has a login in --engine_url, but $SGLANG_ADMIN_API_KEY needs the same header")
+            self._headers = {"Authorization": f"Basic {base64.b64encode(unquote(login).encode()).decode()}"}
         self.lock = asyncio.Lock()  # held by calls that must not meet a health check
 
     async def ask(self, path: str, body: Any = None, timeout: float | None = _CALL_SECONDS) -> Any:
         """GET, or POST `body`. SGLang reports some failures with status 200, so the reply is read too."""
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        request = asyncio.create_task(client.request(self.url + path, body, headers, timeout))
+        request = asyncio.create_task(client.request(self.url + path, body, self._headers, timeout))
         try:
             if timeout is not None:  # without one it is sampling, which the pool watches for all calls at once
                 await self._attend(request, path)
