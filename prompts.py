@@ -18,18 +18,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from _lora_grpo.data import preview, sources
-from _lora_grpo.data.arithmetic import arithmetic as arithmetic
 from _lora_grpo.data.chat import CUT, Chat, with_image_marks
-from _lora_grpo.data.order import Mixture
-from _lora_grpo.data.order import Order as Order
+from _lora_grpo.data.order import Mixture, Order
+from _lora_grpo.data.pictures import Source
 from _lora_grpo.data.rows import Reader, template_warnings
-from _lora_grpo.data.screening import Screened, screen
+from _lora_grpo.data.screening import Screened, screen, without_trained
 from datafiles import Table
 from errors import notice
 from options import Options
 
 if TYPE_CHECKING:
-    from vision import Images, Source
+    from vision import Images
 
 
 @dataclass(eq=False)
@@ -52,18 +51,7 @@ class Prompt:
 class Prompts:
     """One data set, or several as one. Every row is checked at start-up, but tokens and pixels are made on demand."""
 
-    def __init__(self, table: Table, tokenizer: Any, images: Images | None, opts: Options, limit: int | None) -> None:
-        reader = Reader(table, Chat(tokenizer, images, opts), opts)
-        self._hold([screen(reader, range(len(table.rows))[:limit], opts)])
-
-    @classmethod
-    def of(cls, parts: Sequence[Screened]) -> Prompts:
-        """From rows that have been screened already."""
-        prompts = cls.__new__(cls)
-        prompts._hold(parts)
-        return prompts
-
-    def _hold(self, parts: Sequence[Screened]) -> None:
+    def __init__(self, parts: Sequence[Screened]) -> None:
         self._parts = parts
         self._starts = list(accumulate((len(part.reader.table.rows) for part in parts[:-1]), initial=0))
         self._indices_by_part = []
@@ -74,6 +62,8 @@ class Prompts:
                 self.first_with_image = start + part.first_with_image
         self.indices = [index for indices in self._indices_by_part for index in indices]  # the rows that are kept
         self.name = "+".join(part.reader.table.name for part in parts)
+        self.left_out = sum(part.left_out for part in parts)  # rows that are too long, bad, or not held out
+        self.is_training_data = all(part.is_training_data for part in parts)  # of an evaluation set
         self.chat = parts[0].reader.chat
         self.sources = sorted({source for part in parts for source in part.sources})  # every `Prompt.source`
         self.lightrft = any(part.reader.columns.lightrft for part in parts)
@@ -110,11 +100,6 @@ class Prompts:
             ids, text = bare_ids, text.replace(CUT, "")
         return replace(prompt, text=text, ids=ids, bare_ids=bare_ids, messages=messages)
 
-    def question(self, index: int) -> str:
-        """What a row asks, without the chat template."""
-        reader, number = self._locate(index)
-        return reader.read(reader.table.rows[number]).messages[-1]["content"]
-
     def order(self, opts: Options, position: int = 0) -> Order:
         """The training order, from `position` on."""
         shuffle = not opts.no_shuffle
@@ -149,7 +134,7 @@ def load(
     opts: Options, tokenizer: Any, images: Images | None, tools: Sequence[dict[str, Any]] = ()
 ) -> tuple[Prompts, list[Prompts]]:
     """The training prompts and the evaluation sets. Every prompt shows the schemas in `tools`."""
-    sources.shares(opts)  # a mistake in them is named before any data is read
+    shares = sources.shares(opts)  # a mistake in them is named before any data is read
     chat = Chat(tokenizer, images, opts)
     tables = sources.training_tables(opts)
     train, held_out = [], []
@@ -161,14 +146,15 @@ def load(
     for warning in template_warnings(opts, train[0].reader):
         notice(f"Warning: {warning}")
     if opts.mode == "train" and not opts.eval_steps:
-        return Prompts.of(train), []
+        return Prompts(train), []
 
     for table in sources.evaluation_tables(opts, tables):
         first_rows = range(len(table.rows))[: opts.max_eval_samples]
         held_out.append(screen(Reader(table, chat, opts, tools), first_rows, opts))
     sources.name_apart([part.reader.table for part in held_out])
-    preview.warn_of_overlap(train, held_out)
-    return Prompts.of(train), [Prompts.of([part]) for part in held_out]
+    drawn = [part for number, part in enumerate(train) if not shares or shares[number]]
+    trained = {question for part in drawn for question in part.questions}
+    return Prompts(train), [Prompts([without_trained(part, trained)]) for part in held_out]
 
 
 def blank(
@@ -186,9 +172,7 @@ def blank(
     reader = Reader(table, Chat(tokenizer, images, opts), opts, tools)
 
     def prompts(indices: range) -> Prompts:
-        return Prompts.of(
-            [Screened(reader, list(indices), sources={name}, missing_answer=f"{name} has no gold answers")]
-        )
+        return Prompts([Screened(reader, list(indices), sources={name}, missing_answer=f"{name} has no gold answers")])
 
     return prompts(range(held_out, held_out + rows)), [prompts(range(held_out))] if held_out else []
 

@@ -4,7 +4,6 @@ Both engines and the trainer see an image through `Images.open`, so they cannot 
 its size or colours. The frozen vision tower runs in `Images.features` and nowhere else.
 """
 
-import base64
 import io
 import math
 from dataclasses import dataclass
@@ -16,15 +15,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from _lora_grpo.data.chat import Chat
+from _lora_grpo.data.pictures import Source, content
 from errors import RunError
-from options import Options
 
 _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 FAMILIES = (*_QWEN, "idefics3", "smolvlm", "gemma3", "gemma4")
 # Tokens that a processor puts around an image and leaves out of its own count: marks, and at most two blank lines.
 _FRAME_TOKENS = {"Gemma3Processor": 4, "Gemma4Processor": 2}
-Source = bytes | Path | str  # a file's content, its path, or a data: URL
 _EXIF_ORIENTATION = 0x0112
 
 
@@ -52,10 +49,6 @@ class Images:
             raise RunError(
                 f"--max_pixels is below the {pixels.size['shortest_edge']} that this model scales images up to"
             )
-
-    def render(self, messages: list[dict[str, Any]], count: int) -> str:
-        """The chat as text, with an image wherever `<image>` stands, or before the first question."""
-        return Chat(self.processor.tokenizer, self, Options()).render(messages, images=count)
 
     def extra_tokens(self, sources: list[Source], where: str) -> int:
         """The tokens that images add beyond one placeholder each, from the files' headers alone."""
@@ -154,6 +147,4 @@ def _limit_tiles(processor: Any, max_pixels: int) -> None:
 
 
 def _open(source: Source) -> Image.Image:
-    if isinstance(source, str):
-        source = base64.b64decode(source.partition(",")[2])
-    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+    return Image.open(source if isinstance(source, Path) else io.BytesIO(content(source)))

@@ -14,6 +14,8 @@ from support import metrics, run, write_lines
 
 import datafiles
 import prompts
+from _lora_grpo.data.arithmetic import arithmetic
+from _lora_grpo.data.order import Order
 from errors import RunError
 from options import Options
 from vision import Images
@@ -182,14 +184,14 @@ def test_fewer_prompts_than_a_batch_train_without_an_evaluation_split(llama, tmp
 
 
 def test_the_built_in_task_never_trains_on_a_held_out_problem():
-    train, test = ({row["question"] for row in prompts.arithmetic(split).rows} for split in ("train", "test"))
+    train, test = ({row["question"] for row in arithmetic(split).rows} for split in ("train", "test"))
     assert len(test) >= 100 and not train & test
 
 
 @given(st.integers(1, 30), st.integers(1, 9))
 def test_each_pass_takes_every_row_once_from_any_position(rows, batch):
     taken, position = [], 0
-    while (order := prompts.Order(list(range(rows)), 2, 0, True, position)).has_more():
+    while (order := Order(list(range(rows)), 2, 0, True, position)).has_more():
         taken += order.take(batch)
         position = order.position
     assert sorted(taken[:rows]) == sorted(taken[rows:]) == list(range(rows))

@@ -22,7 +22,7 @@ from support import ROOT, adapter, assert_close, replies, run, write_lines
 
 import prompts
 from _lora_grpo.data import limits
-from _lora_grpo.data.order import Mixture
+from _lora_grpo.data.order import Mixture, Order
 from engine import Reply
 from errors import RunError
 from options import Options
@@ -454,7 +454,7 @@ def test_huge_rows_and_images_are_refused_under_a_cap_on_memory(model, tmp_path)
 def test_held_out_rows_are_the_same_under_any_flags_and_never_trained_on(load, capsys):
     rows = sums(30) + sums(30)[:10]
     train, (held_out,) = load(rows, eval_holdout=0.25)
-    questions = [{data.question(index) for index in data.indices} for data in (train, held_out)]
+    questions = [{data[index].text for index in data.indices} for data in (train, held_out)]
     assert len(held_out.indices) == 10 and not questions[0] & questions[1] and len(questions[0] | questions[1]) == 30
     shown = capsys.readouterr().out
     assert "that repeat a held-out question" in shown and "Warning" not in shown
@@ -464,18 +464,27 @@ def test_held_out_rows_are_the_same_under_any_flags_and_never_trained_on(load, c
     assert (fewer.indices, first_few.indices) == (train.indices, held_out.indices[:3])
 
 
-def test_evaluation_rows_that_are_trained_on_get_a_warning(load, tmp_path, capsys):
-    test = str(write_lines(tmp_path / "held.jsonl", sums(5, start=8)[::-1]))
-    load(sums(10), eval_data=(test,))
-    assert re.search("Warning: 2 of 5 evaluation rows are also trained on.*held.jsonl, line 4", capsys.readouterr().out)
-    load(sums(10), eval_data=(test,), max_samples=8)
-    assert "Warning" not in capsys.readouterr().out
+def test_evaluation_rows_that_are_trained_on_are_left_out_and_counted(load, tmp_path, capsys):
+    test = str(write_lines(tmp_path / "held.jsonl", [*sums(5, start=8)[::-1], {"question": "long " * 999}]))
+    (held_out,) = load(sums(10), eval_data=(test,))[1]
+    assert [held_out[index].answer for index in held_out.indices] == ["13", "12", "11"]
+    assert (held_out.left_out, held_out.is_training_data) == (3, False)
+    assert re.search("2 of the 5 evaluation rows of held are also trained on.*line 4", capsys.readouterr().out)
+    assert load(sums(10), eval_data=(test,), max_samples=8)[1][0].left_out == 1
+    never_drawn = load(f"{tmp_path / 'd.jsonl'},{test}", eval_data=(test,), prompt_data_probs="1,0")[1][0]
+    assert never_drawn.indices == held_out.indices
 
 
-def test_one_question_about_different_images_is_no_overlap(load, tmp_path, capsys):
+def test_a_set_of_training_rows_alone_stays_and_is_called_that(load, tmp_path, capsys):
+    (same,) = load(sums(10), eval_data=(str(write_lines(tmp_path / "same.jsonl", sums(4))),))[1]
+    assert (same.indices, same.left_out, same.is_training_data) == ([0, 1, 2, 3], 0, True)
+    assert "same is training data" in capsys.readouterr().out
+
+
+def test_one_question_about_different_images_is_no_overlap(load, tmp_path):
     rows = [{"question": "Colour?", "image": picture(tmp_path / f"{n}.png", seed=n).name} for n in range(4)]
-    assert len(load(rows, "qwen2_5_vl", eval_holdout=1)[0].indices) == 3
-    assert "Warning" not in capsys.readouterr().out
+    train, (held_out,) = load(rows, "qwen2_5_vl", eval_holdout=1)
+    assert len(train.indices) == 3 and not held_out.is_training_data
 
 
 # Several sources, and their order
@@ -527,7 +536,7 @@ def test_the_order_is_pythons_shuffle_of_each_pass_and_is_made_once_a_pass(monke
         random.Random(f"7 {number}").shuffle(rows)
     shuffle, calls = random.Random.shuffle, []
     monkeypatch.setattr(random.Random, "shuffle", lambda self, rows: calls.append(shuffle(self, rows)))
-    order = prompts.Order(list(range(100)), 2, 7, True)
+    order = Order(list(range(100)), 2, 7, True)
     assert [row for _ in range(30) for row in order.take(8)] == wanted[0] + wanted[1] and len(calls) == 2
 
 

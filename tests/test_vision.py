@@ -11,8 +11,10 @@ from PIL import Image
 from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, replies, run, write_lines
 
 from _lora_grpo.builtin import draw
+from _lora_grpo.data.chat import Chat
 from errors import RunError
 from lora import LoraError
+from options import Options
 from vision import Images
 
 
@@ -72,7 +74,7 @@ def test_the_tower_runs_once_an_image_however_many_passes(model, tmp_path):
 @pytest.mark.parametrize("cap", [None, 4096, 9000, 30000])
 def test_token_counts_from_headers_are_the_processors_and_obey_the_cap(model, family, cap):
     images = Images(transformers.AutoProcessor.from_pretrained(model(family)), cap)
-    text = images.render([{"role": "user", "content": "look"}], 1)
+    text = Chat(images.processor.tokenizer, images, Options()).render([{"role": "user", "content": "look"}], images=1)
     for size in [(30, 40), (333, 97), (95, 95), (400, 600)]:
         Image.new("RGB", size, "red").save(file := io.BytesIO(), "JPEG")
         inputs = images.inputs(text, [file.getvalue()])

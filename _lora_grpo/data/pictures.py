@@ -23,13 +23,13 @@ def checked_bytes(source: Source) -> bytes:
     """The content of an image that will decode. Raises ValueError for any other."""
     name = f" ({source})" if isinstance(source, Path) else ""
     try:
-        content = _content(source)
-        _check(content)
+        found = content(source)
+        _check(found)
     except UnidentifiedImageError as error:
         raise ValueError(f"cannot read an image{name}: it is in no format that Pillow knows") from error
     except (OSError, ValueError, SyntaxError) as error:  # Pillow raises the last for a broken PNG
         raise ValueError(f"cannot read an image{name}: {error}") from error
-    return content
+    return found
 
 
 def _source(image: Any, folder: Path) -> Source:
@@ -44,7 +44,7 @@ def _source(image: Any, folder: Path) -> Source:
     return folder / image.removeprefix("file://").replace("\\", "/")
 
 
-def _content(source: Source) -> bytes:
+def content(source: Source) -> bytes:
     if isinstance(source, bytes):
         return source
     if isinstance(source, str):

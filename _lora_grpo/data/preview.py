@@ -1,7 +1,5 @@
 """What start-up shows of the data, so that a misreading is seen before any training."""
 
-from collections.abc import Sequence
-
 from _lora_grpo.data import cells, columns
 from _lora_grpo.data.chat import CUT
 from _lora_grpo.data.screening import Screened
@@ -33,17 +31,6 @@ def show_first_prompt(part: Screened) -> None:
                 f"them with --prompt_template '{{{column}}} {{{question}}}', or name images with --images_key."
             )
     notice("\n".join(lines))
-
-
-def warn_of_overlap(train: Sequence[Screened], held_out: Sequence[Screened]) -> None:
-    trained = {question for part in train for question in part.questions} if held_out else set()
-    for part in held_out:
-        seen = [row for row, question in zip(part.rows, part.questions, strict=True) if question in trained]
-        if seen:
-            notice(
-                f"Warning: {len(seen):,} of {len(part.rows):,} evaluation rows are also trained on, so their scores "
-                f"are not held out (the first: {part.reader.table.where(seen[0])}). --eval_holdout sets rows aside."
-            )
 
 
 def _shortened(text: str, most: int) -> str:

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Collection, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -41,6 +41,8 @@ class Screened:
     sources: set[str] = field(default_factory=set)
     first_with_image: int | None = None
     missing_answer: str = ""  # what to say about the first without a gold answer
+    left_out: int = 0  # rows that were asked for and are not kept
+    is_training_data: bool = False  # an evaluation set whose every row is trained on
 
 
 def screen(
@@ -52,7 +54,25 @@ def screen(
         if index in wanted:
             screening.add(index, row)
     screening.report(reader.table.source + label)
-    return screening.kept
+    return replace(screening.kept, left_out=len(wanted) - len(screening.kept.rows))
+
+
+def without_trained(part: Screened, trained: Container[int]) -> Screened:
+    """An evaluation set without the rows that ask a `trained` question, unless it has no others."""
+    table = part.reader.table
+    repeats = {row for row, question in zip(part.rows, part.questions, strict=True) if question in trained}
+    if not repeats:
+        return part
+    if len(repeats) == len(part.rows):
+        notice(f"{table.name} is training data, so its scores are not held out. --eval_holdout sets rows aside.")
+        return replace(part, is_training_data=True)
+    notice(
+        f"{len(repeats):,} of the {len(part.rows):,} evaluation rows of {table.name} are also trained on, and are "
+        f"left out of its scores (the first: {table.where(min(repeats))})."
+    )
+    rows = [row for row in part.rows if row not in repeats]
+    questions = array("Q", (question for question in part.questions if question not in trained))
+    return replace(part, rows=rows, questions=questions, left_out=part.left_out + len(repeats))
 
 
 def needs_answers(opts: Options) -> bool:
