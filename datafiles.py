@@ -1,22 +1,25 @@
-"""A file, a folder or a Hub name to a table of rows.
+"""A file, a folder, a Hub name or Python's own rows to a table of rows.
 
 Parquet, Hub and `save_to_disk` data go through `datasets`; JSON and CSV through `_lora_grpo/data/textfiles.py`.
 """
 
+import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
+from PIL import Image, ImageOps
 
 from _lora_grpo.data import textfiles
 from _lora_grpo.data.textfiles import Fault
 from errors import RunError, first_line, notice
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
+_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "cp932")  # Excel's in the West, and for Cyrillic, Chinese and Japanese
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", *_CODE_PAGES)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:.+)?")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
@@ -28,7 +31,7 @@ class Table:
     rows: Any  # dicts, by index
     folder: Path  # image paths are relative to it
     places: list[str] | None = None  # file and line of each row, where there are lines
-    decimal_commas: bool = False  # its cells are not parted by commas, so 1,5 may mean 1.5
+    delimiter: str = ""  # of a CSV's cells
     faults: dict[int, str] = field(default_factory=dict)  # why a row could not be read; it is then empty
 
     @property
@@ -63,7 +66,44 @@ def read(source: str, split: str, headers: Collection[str] = (), skip_bad_rows: 
     return _read_dataset(source, split)
 
 
-def has_splits(source: str) -> bool:
+def from_python(data: Any, split: str, option: str) -> Table:
+    """A list of rows or a `Dataset`; or a split of a `DatasetDict`, or of a dict of such lists."""
+    if isinstance(data, Mapping):
+        if split not in data:
+            raise MissingSplit(f"{option} has no {split} split (found {', '.join(map(str, data))})")
+        data, option = data[split], f"{option} ({split})"
+    name = "data"
+    if not isinstance(data, list | tuple):
+        if not isinstance(data, _datasets().Dataset):
+            raise RunError(f"{option} must be a path, a list of rows or a Dataset, but is a {type(data).__name__}")
+        name = data.info.dataset_name or name
+        if data.format["type"] != "custom":  # a transform runs only on the rows that are taken out
+            return Table(name, option, _undecoded(data), Path())
+    rows = [_as_stored(row) for row in data]
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict):
+            raise RunError(f"{option}, row {number}: expected a dict with a prompt and an answer")
+    return Table(name, option, rows, Path())
+
+
+def _as_stored(value: Any) -> Any:
+    """A copy of `value` as a file would hold it, so that its digest is the same in every process."""
+    if isinstance(value, Mapping):
+        return {key: _as_stored(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_stored(item) for item in value]
+    if isinstance(value, Image.Image):
+        upright, file = ImageOps.exif_transpose(value), io.BytesIO()
+        (upright.convert("RGB") if upright.mode == "CMYK" else upright).save(file, "PNG")  # PNG has no CMYK
+        return {"bytes": file.getvalue(), "path": None}
+    if isinstance(value, Path):
+        return str(value)
+    return _as_stored(value.tolist()) if hasattr(value, "tolist") else value  # NumPy's and torch's
+
+
+def has_splits(source: Any) -> bool:
+    if not isinstance(source, str):
+        return isinstance(source, Mapping)
     path = Path(source).expanduser()
     return not (path.is_file() or (path / "state.json").exists())
 
@@ -74,13 +114,17 @@ def read_text(file: Path, flag: str = "the file") -> str:
         data = file.expanduser().read_bytes()
     except OSError as error:
         raise RunError(f"cannot read {flag} {file}: {error.strerror}") from error
-    # Every byte must decode, but only the opening is judged by its looks: formulas would pass for garbled text.
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=12).best()
-    if decoded is None:
-        raise RunError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    if decoded.encoding == "cp1252":
-        notice(f"{file} is read as Windows-1252. If its letters look wrong, save it as UTF-8.")
-    return re.sub(r"\r+\n?", "\n", str(decoded)).rstrip("\x1a")
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None
+    )
+    encoding = found["encoding"]
+    try:
+        text = data.decode(encoding or "utf-8")
+    except UnicodeError as error:
+        raise RunError(f"{file} is not text in an encoding that is known here: save it as UTF-8") from error
+    if encoding in _CODE_PAGES:
+        notice(f"{file} is read as {encoding}. If its letters look wrong, save it as UTF-8.")
+    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
 def _split_files(folder: Path, split: str) -> list[Path]:
@@ -111,11 +155,12 @@ def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad
             raise RunError(f"cannot read {files[0]} as Parquet: {first_line(error.__cause__ or error)}") from error
         return table
     table.places = []
+    rows: Iterable[tuple[str, Any]]
     for file in files:
         text = read_text(file)
         if suffix in (".csv", ".tsv"):
             header = textfiles.find_header(file, text, headers)
-            table.decimal_commas = header.delimiter in ";\t|"
+            table.delimiter = header.delimiter
             rows = textfiles.csv_rows(file, text, header)
         else:
             rows = textfiles.json_rows(file, text)

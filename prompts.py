@@ -21,10 +21,9 @@ from _lora_grpo.data import preview, sources
 from _lora_grpo.data.chat import CUT, Chat, with_image_marks
 from _lora_grpo.data.order import Mixture, Order
 from _lora_grpo.data.pictures import Source
-from _lora_grpo.data.rows import Reader, template_warnings
+from _lora_grpo.data.rows import Reader
 from _lora_grpo.data.screening import Screened, screen, without_trained
 from datafiles import Table
-from errors import notice
 from options import Options
 
 if TYPE_CHECKING:
@@ -143,8 +142,6 @@ def load(
         train.append(kept)
         held_out += set_aside
         preview.show_first_prompt(kept)
-    for warning in template_warnings(opts, train[0].reader):
-        notice(f"Warning: {warning}")
     if opts.mode == "train" and not opts.eval_steps:
         return Prompts(train), []
 

@@ -5,6 +5,7 @@ import io
 import json
 
 import datasets
+import numpy as np
 import pytest
 import transformers
 from hypothesis import given
@@ -65,6 +66,115 @@ def test_formulas_are_not_taken_for_another_encoding(tmp_path, encoding):
     text = "question,answer\n∫x²dx ≤ π√2,1\na\u00a0b,1\n£5 €6,1\n"
     (tmp_path / "d.csv").write_bytes(text.encode(encoding))
     assert datafiles.read_text(tmp_path / "d.csv") == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "rows"),
+    [
+        ("gbk", "中国的首都是哪里？,北京\n二加二等于几？,4\n"),
+        ("cp1251", "Столица России?,Москва\nСколько будет 2+2?,4\n"),
+        ("cp932", "日本の首都はどこですか？,東京\n"),
+        ("cp1252", "What is 3 × 4?,12\nHalf of Tom’s 30°?,15\n"),
+        ("cp1252", "¿Cuántos años tiene?,5\n"),
+        ("utf-8", "<｜User｜>▁,1\n"),
+        ("utf-8", "a,1\n" * 100_000 + "é,1\n"),
+    ],
+    ids=range(7),
+)
+def test_excels_code_pages_are_told_apart(tmp_path, encoding, rows):
+    (tmp_path / "d.csv").write_bytes(f"question,answer\n{rows}".encode(encoding))
+    assert datafiles.read_text(tmp_path / "d.csv") == f"question,answer\n{rows}"
+
+
+@pytest.mark.parametrize("table", ["| Input | Output |\n| 1 | 2 |", "input,output\n1,2"])
+def test_a_table_in_a_cell_is_no_header(load, tmp_path, table):
+    (tmp_path / "d.csv").write_text(f'prompt,tests\n"Write f.\n{table}",assert f(1)==2\nWrite g.,assert g()\n')
+    train, _ = load(tmp_path / "d.csv")
+    assert [train[index].row["prompt"] for index in train.indices] == [f"Write f.\n{table}", "Write g."]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "question,answer\na,1\nb,2\nTotal,3\nAverage:,1.5\n", "line 4: .* row of totals"),
+        ("a.csv", "question,answer\na,1\nb,(5)\n", r"line 3: the answer \(5\) may be .* negative"),
+        ("a.csv", 'question,answer\na,"($1,200.50)"\n', "line 2: .* negative"),
+        ("a.csv", "question;answer\na;7-\n", "line 2: the answer 7- may be .* negative"),
+        ("a.jsonl", '{"problem": "Show it.", "answer": "proof"}', "line 1: 'proof' only stands in"),
+        ("a.jsonl", '{"problem": "Find x.", "answer": "notfound"}', "line 1: 'notfound' only stands in"),
+        ("a.jsonl", r'{"question": "2 \times 3?", "answer": 6}', r"line 1: the backslash of \\times .* \\\\times"),
+        ("a.jsonl", r'{"question": "Is $1 \neq 2$?", "answer": "yes"}', r"backslash of \\neq"),
+        ("a.jsonl", r'{"question": "Half?", "answer": "\frac{1}{2}"}', r"backslash of \\frac"),
+        ("a.jsonl", r'{"question": "Half?", "answer": ["0.5", "\frac12"]}', r"backslash of \\frac"),
+        ("a.jsonl", r'{"question": "\sqrt{4}?", "answer": 2}', "not valid JSON .* each backslash"),
+    ],
+)
+def test_a_row_that_would_be_misread_is_a_bad_row(load, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RunError, match=f"{name}.*{message}.*--skip_bad_rows"):
+        load(tmp_path / name)
+
+
+def test_rows_that_only_look_misread_stay_as_they_are(load, tmp_path):
+    pairs = [
+        ("Total", "5"),
+        (r"$2 \times \frac{1}{4} \neq 1$", r"\frac{1}{2}"),
+        ("a\tan\text\ntimes\neq = 1\n$$\nu = 1$$\nd) $5\ne) $6\fpage", "(1, 2)"),
+        ("Which word?", r"\boxed{proof}"),
+        ("What is it called?", "Total"),
+    ]
+    with (tmp_path / "d.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("question", "answer"), *pairs])
+    train, _ = load(tmp_path / "d.csv")
+    assert [tuple(train[index].row.values()) for index in train.indices] == pairs
+    assert load(write_lines(tmp_path / "d.jsonl", [{"question": "Which?", "answer": "(5)"}]))[0][0].answer == "(5)"
+    words = write_lines(tmp_path / "words.jsonl", [{"question": "Guess.", "answer": "proof"}])
+    assert load(words, rewards=("mine.py:score",))[0][0].answer == "proof"
+
+
+def renamed(batch):
+    return {"question": batch["q"], "answer": batch["answer"]}
+
+
+IN_PYTHON = {
+    "list": lambda: ROWS,
+    "numpy": lambda: [{"prompt": np.array(user(q)), "answer": np.str_(a)} for q, a in PAIRS],
+    "dataset": lambda: datasets.Dataset.from_list(ROWS[::-1]).select([2, 1, 0]).with_format("numpy"),
+    "transform": lambda: datasets.Dataset.from_list(ROWS).rename_column("question", "q").with_transform(renamed),
+}
+
+
+@pytest.mark.parametrize("kind", IN_PYTHON)
+def test_rows_from_python_are_read_as_a_files_are(llama, kind):
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(llama), IN_PYTHON[kind]()
+    other = datasets.Dataset.from_list([{"question": "1 + 1?", "answer": "2"}])
+    train, held_out = prompts.load(Options(prompt_data=rows), tokenizer, None)
+    assert_pairs(train)
+    assert not held_out
+    for data in (Options(prompt_data=other, eval_data=(rows,)), Options(prompt_data={"train": other, "test": rows})):
+        assert_pairs(prompts.load(data, tokenizer, None)[1][0])
+
+
+def test_images_from_python_count_by_their_content(model):
+    processor = transformers.AutoProcessor.from_pretrained(model("qwen2_5_vl"))
+
+    def loaded(colour, kind=list):
+        rows = [{"question": "Colour?", "image": Image.new("RGB", (56, 56), colour)}]
+        return prompts.load(Options(prompt_data=kind(rows)), processor.tokenizer, Images(processor))[0]
+
+    first, again, other = (loaded(colour).ordering(Options()) for colour in ("red", "red", "blue"))
+    assert first == again != other
+    for kind in (list, lambda rows: datasets.DatasetDict(train=datasets.Dataset.from_list(rows))):
+        assert Images(processor).open(loaded("red", kind)[0].images[0]).getpixel((0, 0)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [([], "has no rows"), ([ROWS[0], 3], "row 2: expected a dict"), (iter(ROWS), "a list of rows or a Dataset")],
+)
+def test_other_things_from_python_are_refused(llama, data, message):
+    with pytest.raises(RunError, match=f"prompt_data.*{message}"):
+        prompts.load(Options(prompt_data=data), transformers.AutoTokenizer.from_pretrained(llama), None)
 
 
 @given(
@@ -163,6 +273,7 @@ def test_dotted_keys_and_unclear_columns(load, tmp_path):
         ("a.tsv", "question\tanswer\nHalf of 5?\t2,5\n", "a.tsv, line 2: .* ambiguous"),
         ("a.csv", "question,answer,Answer\na,1,2\n", "two columns are named answer"),
         ("a.csv", "question,gold\na,1\n", "columns are: question, gold. Set --label_key"),
+        ("a.csv", "question,answer\na,You double it and then you are done.\n", "prose.*a.csv, line 2"),
         ("a.csv", "", "no rows"),
         ("a.jsonl", '{"question": "a", "answer": 0}\n\n{"question": "b"\n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", '{"question": "a", "answer": 0}\n{"answer": 1}\n', "a.jsonl, line 2: the prompt"),

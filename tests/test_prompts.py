@@ -23,6 +23,7 @@ from support import ROOT, adapter, assert_close, replies, run, write_lines
 import prompts
 from _lora_grpo.data import limits
 from _lora_grpo.data.order import Mixture, Order
+from _lora_grpo.scoring import golds
 from engine import Reply
 from errors import RunError
 from options import Options
@@ -113,11 +114,18 @@ def test_alpacas_input_is_kept_when_the_instruction_is_named(first):
     assert first({"instruction": "Add.", "input": "1, 2"}, input_key="instruction").text == asks("Add.\n\n1, 2")
 
 
-def test_prose_with_no_stated_answer_gets_a_warning(first, capsys):
-    first({"question": "Q", "solution": WORKING})
-    assert re.search(r"Warning: 1 gold answers are prose.*line 1.*--label_key", capsys.readouterr().out)
-    first({"question": "Q", "answer": "United States of America"})
+def test_prose_golds_stop_a_run_that_has_only_accuracy(load, capsys):
+    prose = {"question": "Q", "solution": WORKING}
+    short = [
+        {"question": "Q", "solution": gold} for gold in ("United States of America", "ant bee cat dog eel fox gnu hen")
+    ]
+    with pytest.raises(RunError, match="2 of 3 sampled gold answers of d are prose.*line 1.*--label_key.*--rewards"):
+        golds.check(load([prose, prose, short[0]])[0], is_only_signal=True)
+    golds.check(load(short)[0], is_only_signal=True)
     assert "Warning" not in capsys.readouterr().out
+    golds.check(load([prose])[0], is_only_signal=False)
+    golds.check(load([*short, {"question": "Q", "solution": "1" * 600}])[0], is_only_signal=True)
+    assert re.findall(r"Warning: (\d of \d) sampled", capsys.readouterr().out) == ["1 of 1", "1 of 3"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +139,7 @@ def test_a_list_of_golds_is_read_as_alternatives_and_start_up_says_so(first, cap
 def test_a_reply_scores_with_any_right_answer_and_no_other(first):
     for row, texts in [
         ({"answer": ["Vienna", "Wien"]}, ["Vienna", "Wien", "Graz"]),
-        ({"choices": PRIMES, "answer": 2}, ["C", "11", "B"]),
+        ({"choices": PRIMES, "answer": "C"}, ["C", "11", "B"]),
     ]:
         group = [Reply([0], [0.0], True, text) for text in texts]
         Rewards(["accuracy"]).score_group(first({"question": "Q"} | row), group, ["accuracy"]).result()
@@ -151,7 +159,7 @@ LETTERED = "Prime?\nA. 8\nB. 9\nC. 11\nD. 15"
 @pytest.mark.parametrize(
     "rows",
     [
-        [{"choices": PRIMES, "answer": 2}],
+        [{"choices": PRIMES, "answer": 2}, {"choices": PRIMES, "answer": 0}],
         [{"options": PRIMES, "answer": "2"}, {"options": PRIMES, "answer": "0"}],
         [{"choices": PRIMES, "answer": 3}, {"choices": PRIMES, "answer": 4}],
         [{"options": [8, 9, 11, 15], "answer": "(c)"}],
@@ -173,25 +181,42 @@ def test_a_gold_that_is_a_choices_text_stays_and_its_letter_counts_too(first):
     assert (prompt.text, prompt.answer, prompt.alternatives) == (asks(LETTERED), "11", ("11", "C"))
 
 
-def test_an_index_that_could_count_from_0_or_1_is_never_read_in_silence(load, first, capsys):
+def test_an_index_that_could_count_from_0_or_1_is_never_read_in_silence(load, first):
     with pytest.raises(RunError, match="d.jsonl.*index from 0 or an index from 1.*--label_key"):
-        first({"question": "Prime?", "options": PRIMES, "answer": 2})
+        first({"question": "Prime?", "choices": PRIMES, "answer": 2})
     with pytest.raises(RunError, match="choice's text or an index from 0"):
         first({"question": "Even?", "choices": [2, 3, 5, 7], "answer": 2})
     with pytest.raises(RunError, match="line 3: the answer '7' is none of the choices"):
         load([{"question": "Prime?", "choices": PRIMES, "answer": index} for index in (0, 2, 7)])
-    first({"question": "Prime?", "choices": PRIMES, "answer": 2})
-    assert re.search("Warning: no answer shows.*MMLU", capsys.readouterr().out)
 
 
-def test_start_up_shows_the_first_prompt_and_warns_of_an_unused_part_of_the_question(first, capsys):
-    row = {"ID": "x1", "Body": "A shelf holds 9 books. 4 are taken.", "Question": "How many are left?", "Answer": 5.0}
-    first(row)
+def test_start_up_shows_the_first_prompt_and_the_unused_columns(load, capsys):
+    row = {"ID": "x1", "hint": "", "Question": "How many are left?", "Answer": 5.0}
+    load([row, row | {"hint": "Take the four from the nine."}])
     shown = capsys.readouterr().out
-    assert f"| {asks(row['Question'])}\n  Gold answer: 5.0\n" in shown and "see: ID, Body\n" in shown
-    assert shown.count("Warning") == 1 and "--prompt_template '{Body} {Question}'" in shown
-    assert first(row, prompt_template="{Body} {Question}").text == asks(f"{row['Body']} {row['Question']}")
-    assert "Warning" not in capsys.readouterr().out
+    assert f"| {asks(row['Question'])}\n  Gold answer: 5.0\n" in shown and "see: ID, hint\n" in shown
+    assert shown.count("is unused") == 1 and "--prompt_template '{hint} {Question}'" in shown
+
+
+@pytest.mark.parametrize("context", ["Ann has 3.", ["Ann has 3."], {"text": "Ann has 3."}])
+def test_a_context_in_any_row_is_in_the_prompt_or_a_stop(load, context):
+    rows = [row | {"Context": ""} for row in sums(150)] + [{"Context": context, "question": "How many?", "answer": 3}]
+    with pytest.raises(RunError, match=r"line 151: .* column Context.*'\{Context\} \{question\}'.*'\{question\}'"):
+        load(rows, skip_bad_rows=True)
+    assert "Ann has 3." in load(rows, prompt_template="{Context} {question}")[0][150].text
+    assert load(rows, prompt_template="{question}")[0][150].text == asks("How many?")
+
+
+def test_a_context_that_the_question_repeats_is_no_stop(first):
+    assert first({"context": "Ann has\n3.", "question": "Ann has 3. How many?"}).text == asks("Ann has 3. How many?")
+
+
+def test_images_in_an_unused_column_are_a_stop(load, tmp_path):
+    rows = [*sums(1), {"question": "<image> Colour?", "figure": [picture(tmp_path / "p.png").name]}]
+    with pytest.raises(RunError, match="line 2: the column figure holds an image.*--images_key figure"):
+        load(rows, "qwen2_5_vl", images_key="misspelt")
+    assert load(rows, "qwen2_5_vl", images_key="figure")[0][1].images == [tmp_path / "p.png"]
+    assert load(rows, images_key="none")[0].indices == [0, 1]
 
 
 def test_a_system_column_is_the_system_message_unless_a_flag_gives_one(first, tmp_path):
@@ -237,10 +262,9 @@ def test_a_prompt_template_rewrites_the_last_question_of_a_chat_and_places_choic
     assert first(row, prompt_template="Q: {prompt}\n{choices}").text == asks(f"Q: {LETTERED}", "S")
 
 
-def test_a_prompt_template_that_shows_the_gold_gets_a_warning(first, capsys):
-    first(sums(1)[0], prompt_template=r"{question}\nEnd with \boxed{answer}.")
-    shown = capsys.readouterr().out
-    assert "shows the model its gold answer" in shown and "a backslash and an n" in shown
+def test_a_template_may_show_a_puzzles_target_to_a_users_reward_and_hold_a_backslash_n(first):
+    prompt = first({"target": 24}, prompt_template="Print {target}\\n.\n", rewards=("mine.py:score",))
+    assert prompt.text == asks("Print 24\\n.\n")
 
 
 @pytest.mark.parametrize(
@@ -248,6 +272,10 @@ def test_a_prompt_template_that_shows_the_gold_gets_a_warning(first, capsys):
     [
         ({"prompt_template": "{qestion}"}, "names {qestion}, but the columns .* are: question, answer"),
         ({"prompt_template": "{{question}}"}, "names no column"),
+        ({"prompt_template": "{question} Like {answer}."}, "shows the model its gold answer"),
+        ({"prompt_template": r"{question} \boxed{answer}", "rewards": ("format",)}, "shows the model its gold"),
+        ({"prompt_template": r"{question}\nBe brief."}, "a backslash and an n"),
+        ({"system_prompt": "Use \boxed{}."}, r"--system_prompt: the backslash of \\boxed"),
         ({"chat_template": "missing.jinja"}, "cannot read --chat_template missing.jinja"),
         ({"chat_template": __file__}, "--chat_template .*test_prompts.py"),
         ({"chat_template_kwargs": "enable_thinking=False"}, "not a JSON object"),

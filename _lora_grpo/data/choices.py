@@ -59,23 +59,16 @@ def find(table: Table, columns: Columns, template_names: list[str]) -> Choices |
 
     fits: Counter[str] = Counter()
     readings = (_BY_LABEL, _BY_TEXT, _FROM_0, _FROM_1) if column else (_BY_LABEL,)  # a, b, c, d may be operands
-    is_mmlu = column.lower() == "choices" and columns.gold == "answer"
     for row in table.rows:
         listed, gold = choices.of(row), cells.get(row, columns.gold)
         fits.update(reading for reading in readings if _number_named(listed, gold, reading) is not None)
-        is_mmlu = is_mmlu and len(listed) == 4 and isinstance(gold, int)
     if not fits:  # the column is something else, or the answers are free text
         return choices if template_names else None
 
     best = [reading for reading in readings if fits[reading] == max(fits.values())]
     choices.reading = best[0]
     choices.note = f"The choices stand in the prompt with letters, and each answer is read as {best[0]}."
-    if best == [_FROM_0, _FROM_1] and is_mmlu:
-        choices.note = (
-            "Warning: no answer shows whether the choices count from 0 or 1. The layout is MMLU's, so they count "
-            "from 0. If that is wrong, write the answers as letters."
-        )
-    elif len(best) > 1 and best[0] != _BY_LABEL:
+    if len(best) > 1 and best[0] != _BY_LABEL:
         raise RunError(
             f"{table.source}: each answer in {columns.gold} could be {' or '.join(best)}, and no row shows which. "
             "Write the answers as letters, or name a column of letters with --label_key."

@@ -1,6 +1,5 @@
 """Which column holds what: as the flags say, or else by the names that public data sets use."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,12 +17,6 @@ _GOLDS = (
 _IMAGES = ("images", "image", "image_paths", "image_path", "image_file", "image_url", "img", "img_path")
 _SYSTEMS = ("system", "system_prompt")
 _LIGHTRFT_RULES = ("geo3k_rule", "gsm8k_rule")  # its `label` names a reward, not an answer
-
-# An unused column is worth a warning if it has one of these names, or holds a sentence that is no working.
-_CONTEXTS = ("body", "context", "passage", "input", "instruction", "story", "table", "choices", "options")
-_WORKING = re.compile(r"solution|answer|rational|reason|explan|cot|thought|response|output|completion|source|title")
-_SENTENCE = re.compile(r"(?:\b[^\W\d]{2,20}\b[^A-Za-z]{1,20}){5}")
-_PICTURE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
 
 
 @dataclass
@@ -82,16 +75,6 @@ def named(names: Any, every: list[str]) -> str:
     """The column that has the first of these names, in any letter case."""
     spellings = {column.strip().lower(): column for column in every}
     return _first([spellings[name.lower()] for name in names if name.lower() in spellings])
-
-
-def seems_needed(column: str, value: Any, prompt: str) -> bool:
-    """Whether a column that is not used looks like part of the question."""
-    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
-        return True
-    text = "" if isinstance(value, dict | bytes) else cells.as_text(value).strip()[:200]
-    if not text or text in prompt or column.lower() == "messages" or _WORKING.search(column.lower()):
-        return False
-    return column.lower() in _CONTEXTS or bool(_SENTENCE.search(text + " ") or _PICTURE.search(text))
 
 
 def _prompt_column(sample: list[dict[str, Any]]) -> str:

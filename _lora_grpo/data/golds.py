@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import answers
-from _lora_grpo.data import cells
+from _lora_grpo.data import cells, escapes
 
 _LISTS_OF_ANSWERS = ("text", "aliases", "target")  # inside an object, as in SQuAD, TriviaQA and Search-R1
 _STATEMENT = re.compile(r"\banswer(?: is\b| ?:)\s*[^\n]{1,80}$", re.IGNORECASE)
 _ENDING = 200  # characters of a solution in which its last sentence is looked for
-_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
+_PLACEHOLDER = re.compile(r"proof|not ?found|n/a|nan|tbd|todo|see (the )?(solution|above|below)", re.IGNORECASE)
+_AMOUNT = r"[$€£]? ?\d+(?:,\d{3})*(?:\.\d+)? ?[€%]?"
+_ACCOUNTANTS_MINUS = re.compile(rf"[$€£]? ?\({_AMOUNT}\)|{_AMOUNT}-")
 
 
 @dataclass
@@ -19,9 +21,11 @@ class Gold:
     answer: str = ""
     alternatives: tuple[str, ...] = ()  # each right answer, where there are several
     note: str = ""  # what start-up says about answers that were read this way
+    flaw: str = ""  # why `accuracy` would reward a wrong reply, although a user's own reward may not
 
 
-def read(value: Any, decimal_commas: bool) -> Gold:
+def read(value: Any, delimiter: str) -> Gold:
+    """`delimiter` parts the cells of a spreadsheet's file, and is empty for any other."""
     nested = cells.parsed(value)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -34,19 +38,18 @@ def read(value: Any, decimal_commas: bool) -> Gold:
         return _of_several(nested, whole)
 
     text = json.dumps(value, default=str) if isinstance(value, list | dict) else cells.as_text(value).strip()
-    if decimal_commas and re.fullmatch(r"-?[\d.]+,\d+", text):
+    if delimiter in (";", "\t", "|") and re.fullmatch(r"-?[\d.]+,\d+", text):
         raise ValueError(
             f"in a file with semicolons or tabs the answer {text} is ambiguous: write 1.5, 1500, or 1, 5 for a list"
         )
     if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
         raise ValueError(f"the answer is a spreadsheet's error, {text}")
-    return Gold(_final(text))
-
-
-def is_prose(answer: str) -> bool:
-    """A sentence, which no reply's answer will equal. Names of several words have no full stop."""
-    words = len(_WORD.findall(answer[:_ENDING]))
-    return words >= 8 or (words >= 3 and answer.endswith("."))
+    flaw = escapes.lost_backslash(cells.as_text(value))
+    if _PLACEHOLDER.fullmatch(text):
+        flaw = rf"{text!r} only stands in for an answer: write \boxed{{{text}}} if it is the answer itself"
+    elif delimiter and _ACCOUNTANTS_MINUS.fullmatch(text):
+        flaw = rf"the answer {text} may be a spreadsheet's negative number: write a minus first, or \boxed{{{text}}}"
+    return Gold(_final(text), flaw=flaw)
 
 
 def _of_several(nested: Any, whole: str) -> Gold:
@@ -60,7 +63,8 @@ def _of_several(nested: Any, whole: str) -> Gold:
         return Gold(whole, note="A list of numbers is read as one answer, which a reply must give whole.")
     each = tuple(dict.fromkeys(_final(str(item).strip()) for item in listed if str(item).strip()))
     note = "A list of answers is read as alternatives: a reply that gives any one of them is right."
-    return Gold(whole, each, note) if each else Gold()
+    flaw = escapes.lost_backslash(" ".join(map(str, listed)))
+    return Gold(whole, each, note, flaw) if each else Gold()
 
 
 def _final(text: str) -> str:

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from _lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures
+from _lora_grpo.data import cells, choices, columns, escapes, golds, limits, messages, pictures
 from _lora_grpo.data.chat import IMAGE, Chat, Message
 from _lora_grpo.data.golds import Gold
 from _lora_grpo.data.template import Template
@@ -34,6 +34,7 @@ class Reader:
     def __init__(self, table: Table, chat: Chat, opts: Options, tools: Any = ()) -> None:
         self.table, self.chat = table, chat
         self._tools, self._system = list(tools), _system_prompt(opts)
+        _check_texts(opts)
         self._may_be_empty = bool(opts.environment)  # its first observation completes the prompt
         readable = (row for index, row in enumerate(table.rows) if index not in table.faults)
         sample = list(islice(readable, _SAMPLE))
@@ -43,6 +44,7 @@ class Reader:
         self._template = Template(opts.prompt_template) if opts.prompt_template else None
         if self._template:
             self._check_template(self._template.names, sample)
+            self._refuse_shown_gold(self._template.names, opts)
         self.choices = choices.find(table, self.columns, self._template.names if self._template else [])
         self._refuse_rendered(sample)
 
@@ -53,6 +55,10 @@ class Reader:
         chat = self._with_system(conversation.messages, row)
         if not self.chat.verbatim:
             chat = [message | {"content": message["content"].replace("\u00a0", " ")} for message in chat]
+
+        for message in chat:
+            if problem := escapes.lost_backslash(message["content"]):
+                raise ValueError(problem)
 
         in_column = pictures.sources(cells.get(row, self.columns.images), self.table.folder)
         images = in_column or pictures.sources(conversation.images, self.table.folder)
@@ -71,21 +77,28 @@ class Reader:
         tools = self._tools + [tool for tool in own_tools if _tool_name(tool) not in given]
 
         value = cells.get(row, self.columns.gold) if self.columns.gold else solution
-        gold = golds.read(value, self.table.decimal_commas)
+        gold = golds.read(value, self.table.delimiter)
         if self.choices and self.choices.reading and listed and gold.answer:
             gold = self.choices.gold(listed, gold.answer)
         source = cells.as_text(cells.get(row, "data_source")) or self.table.name
         return Example(chat, tools, images, gold, conversation.is_chat, source)
 
+    def asked_columns(self) -> list[str]:
+        return [*self._prompt_columns(), *(self.choices.keys if self.choices else [])]
+
     def used_columns(self, row: dict[str, Any]) -> list[str]:
         found = self.columns
-        used = [*self._prompt_columns(), *(self.choices.keys if self.choices else []), found.gold, found.images]
+        used = [*self.asked_columns(), found.gold, found.images]
         if not self._system:
             used.append(found.system)
         if messages.tool_schemas(cells.get(row, found.tools)):
             used.append(found.tools)
         used.append(columns.named(["data_source"], found.every))
         return list(dict.fromkeys(filter(None, used)))
+
+    def unused_columns(self, row: dict[str, Any]) -> list[str]:
+        used = {name.lower() for key in self.used_columns(row) for name in (key, key.partition(".")[0])}
+        return [column for column in self.columns.every if column.strip().lower() not in used]
 
     def stored_question(self, row: dict[str, Any]) -> str:
         """The last thing asked in the prompt's column, whatever the flags add to it."""
@@ -152,6 +165,15 @@ class Reader:
                     f"For the text itself, write {{{{{name}}}}}."
                 )
 
+    def _refuse_shown_gold(self, names: list[str], opts: Options) -> None:
+        """A user's own reward may well show it, as the target of a puzzle."""
+        name = columns.named([self.columns.gold], names)
+        if name and (needs_answers(opts) or rf"\boxed{{{name}}}" in opts.prompt_template):
+            raise RunError(
+                f"--prompt_template shows the model its gold answer, the column {name} of {self.table.source}. "
+                f"For the text itself, write {{{{{name}}}}}; if another column is the gold answer, set --label_key."
+            )
+
     def _refuse_rendered(self, sample: list[dict[str, Any]]) -> None:
         """A few rows that look rendered are only text about chats."""
         rendered = 0
@@ -166,15 +188,22 @@ class Reader:
             )
 
 
-def template_warnings(opts: Options, reader: Reader) -> list[str]:
-    found = []
-    if columns.named([reader.columns.gold], Template(opts.prompt_template).names):
-        name = reader.columns.gold
-        found.append(f"--prompt_template shows the model its gold answer. For the text itself, write {{{{{name}}}}}.")
-    for flag in ("prompt_template", "reply_prefix"):
-        if re.search(r"\\n(?![a-z])", getattr(opts, flag)):  # \neq and \nabla are LaTeX
-            found.append(f"--{flag} holds a backslash and an n. For a new line, bash needs $'...\\n...'.")
-    return found
+def needs_answers(opts: Options) -> bool:
+    if not opts.rewards:
+        return not (opts.teacher or opts.environment)
+    return any(spec.partition("=")[0] == "accuracy" for spec in opts.rewards)
+
+
+def _check_texts(opts: Options) -> None:
+    for flag in ("system_prompt", "prompt_template", "reply_prefix"):
+        text = getattr(opts, flag)
+        if problem := escapes.lost_backslash(text):
+            raise RunError(f"--{flag}: {problem}")
+        if flag != "system_prompt" and "\n" not in text and re.search(r"\\n(?![a-z])", text):  # \neq is LaTeX
+            raise RunError(
+                rf"--{flag} holds a backslash and an n, and no new line. For one, bash needs $'...\n...'. "
+                r"Beside a real new line, \n stays as it is."
+            )
 
 
 def _tool_name(schema: dict[str, Any]) -> Any:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from _lora_grpo.data import golds, limits, pictures
+from _lora_grpo.data import limits, pictures
 from _lora_grpo.data.chat import IMAGE, Chat
-from _lora_grpo.data.rows import Example, Reader
+from _lora_grpo.data.rows import Example, Reader, needs_answers
+from _lora_grpo.data.unused import Unused
 from errors import RunError, first_line, notice
 from options import Options
 
@@ -20,14 +21,7 @@ _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
 _PIECE = 20_000  # characters tokenised at once where a text may be far too long; each takes some 400 bytes
 _TOKENS_A_CUT = 16  # more than cutting a text in two adds
 
-_PROSE = (
-    "Warning: {count} gold answers are prose that states no answer, so `accuracy` will find no reply equal to them "
-    "(the first: {where}). Name a column of short answers with --label_key, or give your own --rewards."
-)
-_STRAY_MARKS = (
-    f"Warning: {{count}} prompts say {IMAGE} but have no image, so it stays text (the first: {{where}}). "
-    "If a column holds the images, name it with --images_key."
-)
+_STRAY_MARKS = f"{{count}} prompts say {IMAGE} but have no image, so it stays text (the first: {{where}})."
 
 
 @dataclass
@@ -75,17 +69,12 @@ def without_trained(part: Screened, trained: Container[int]) -> Screened:
     return replace(part, rows=rows, questions=questions, left_out=part.left_out + len(repeats))
 
 
-def needs_answers(opts: Options) -> bool:
-    if not opts.rewards:
-        return not (opts.teacher or opts.environment)
-    return any(spec.partition("=")[0] == "accuracy" for spec in opts.rewards)
-
-
 class _Screening:
     def __init__(self, reader: Reader, opts: Options, held_out: Container[int]) -> None:
         self.kept = Screened(reader)
         self._reader, self._table, self._opts, self._held_out = reader, reader.table, opts, held_out
         self._needs_answers = needs_answers(opts)
+        self._unused: Unused | None = None
         self._encoder = json.JSONEncoder(sort_keys=True, default=_plain)
         self._dropped: Counter[str] = Counter()  # by reason
         self._skipped: list[str] = []
@@ -107,6 +96,8 @@ class _Screening:
             if not _fits(self._reader.chat, text, contents, opts.prompt_max_len, where):
                 self._dropped[f"over --prompt_max_len {opts.prompt_max_len}"] += 1
                 return
+            if self._needs_answers and example.gold.flaw:
+                raise ValueError(example.gold.flaw)
             has_place_for_answer = self._reader.columns.gold or example.is_chat
             if opts.skip_bad_rows and self._needs_answers and has_place_for_answer and not example.gold.answer:
                 raise ValueError(f"no answer in {self._reader.columns.gold or 'a last message of the assistant'}")
@@ -130,6 +121,9 @@ class _Screening:
         self.kept.questions.append(question)
         self.kept.digest.update(f"{index} {whole}".encode())
         self._observe(index, example)
+        if not opts.environment:  # it may show the model any column
+            self._unused = self._unused or Unused(self._reader, row, opts)
+            self._unused.check(row, example, where)
 
     def report(self, title: str) -> None:
         summary = "".join(
@@ -148,6 +142,8 @@ class _Screening:
             notice(self._reader.choices.note)
         for note, count in self._notes.items():
             notice(note.format(count=f"{count:,}", where=self._first_noted[note]))
+        for note in self._unused.notes.values() if self._unused else ():
+            notice(note)
 
     def _without_images(self, row: dict[str, Any]) -> str:
         """The row as text. Images count by their content, so that their folder may move."""
@@ -163,8 +159,6 @@ class _Screening:
             kept.missing_answer = self._no_answer(index)
         if gold.note:
             self._note(gold.note, index)
-        if self._needs_answers and not gold.alternatives and golds.is_prose(gold.answer):
-            self._note(_PROSE, index)
         if not example.images and any(IMAGE in message["content"] for message in example.messages):
             self._note(_STRAY_MARKS, index)
 

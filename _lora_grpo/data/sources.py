@@ -4,6 +4,7 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import datafiles
 from _lora_grpo.data import columns
@@ -14,8 +15,10 @@ from errors import RunError, notice
 from options import ARITHMETIC, Options
 
 
-def listed(text: str) -> list[str]:
-    """The sources in `A,B`. A comma in a path that exists belongs to that path."""
+def listed(text: Any) -> list[Any]:
+    """The sources in `A,B`. A comma in a path that exists belongs to that path. Rows from Python are one source."""
+    if not isinstance(text, str):
+        return [text]
     pieces, found = text.split(","), []
     while pieces:
         longest_first = range(len(pieces), 1, -1)
@@ -43,7 +46,7 @@ def shares(opts: Options) -> list[float]:
 
 
 def training_tables(opts: Options) -> list[Table]:
-    tables = [_read(source, opts.prompt_split, opts) for source in listed(opts.prompt_data)]
+    tables = [_read(source, opts.prompt_split, opts, "prompt_data") for source in listed(opts.prompt_data)]
     name_apart(tables)
     return tables
 
@@ -51,7 +54,8 @@ def training_tables(opts: Options) -> list[Table]:
 def evaluation_tables(opts: Options, training: Sequence[Table]) -> list[Table]:
     """--eval_data; else, unless rows are held out, the evaluation split of each source that has one."""
     try:
-        tables = [_read(source, opts.eval_split, opts) for text in opts.eval_data for source in listed(text)]
+        given = [source for item in opts.eval_data for source in listed(item)]
+        tables = [_read(source, opts.eval_split, opts, "eval_data") for source in given]
     except datafiles.MissingSplit as missing:
         raise RunError(f"{missing}: set --eval_split or --eval_data") from missing
     if tables or opts.eval_holdout:
@@ -61,8 +65,8 @@ def evaluation_tables(opts: Options, training: Sequence[Table]) -> list[Table]:
     for source, trained_on in zip(listed(opts.prompt_data), training, strict=True):
         try:
             if not datafiles.has_splits(source):
-                raise datafiles.MissingSplit(f"{source} is a single split")
-            tables.append(_read(source, opts.eval_split, opts))
+                raise datafiles.MissingSplit(f"{trained_on.source} is a single split")
+            tables.append(_read(source, opts.eval_split, opts, "prompt_data"))
             tables[-1].name = trained_on.name
         except datafiles.MissingSplit as missing:
             lacking.append(missing)
@@ -91,7 +95,9 @@ def name_apart(tables: Sequence[Table]) -> None:
             table.name += f"_{number + 1}"
 
 
-def _read(source: str, split: str, opts: Options) -> Table:
+def _read(source: Any, split: str, opts: Options, option: str) -> Table:
+    if not isinstance(source, str):
+        return datafiles.from_python(source, split, option)
     if source == ARITHMETIC:
         return arithmetic(split)
     headers = columns.header_names(opts, Template(opts.prompt_template).names)

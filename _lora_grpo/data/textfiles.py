@@ -19,7 +19,12 @@ from errors import RunError
 
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files joined by `cat` have byte order marks inside
 _TITLE_LINES = 50  # a header is looked for this far down
+_TITLE_CHARACTERS = 2**20
 _NO_DELIMITER = "\0"
+_QUOTED_CELL = re.compile(r'(?<![^,;\t|\n]) *+"(?:[^"]|"")*+"(?![^,;\t|\n])')
+_SUMMARY = re.compile(
+    r"((grand |sub-?)?totals?|sum|average|mean|count|gesamt(summe|ergebnis)?|summe|итого|всего|合计|总计|合計):?", re.I
+)
 
 
 @dataclass
@@ -67,7 +72,8 @@ def _json_lines(text: str, first: int) -> Iterator[tuple[str, Any]]:
 def _json_problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return limits.TOO_DEEP
-    return f"not valid JSON ({getattr(error, 'msg', error)})"
+    problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+    return rf"{problem}: write each backslash as \\" if "escape" in problem else problem
 
 
 @dataclass
@@ -83,7 +89,9 @@ class Header:
 def find_header(file: Path, text: str, known: Collection[str]) -> Header:
     """The line and delimiter that give the most `known` names; failing that, the first line with several cells."""
     csv.field_size_limit(2**31 - 1)
-    lines = text.split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    # A line inside a quoted cell is no header, whatever it says.
+    opening = _QUOTED_CELL.sub(lambda cell: "\n" * cell[0].count("\n") or cell[0], text[:_TITLE_CHARACTERS])
+    lines = opening.split("\n", _TITLE_LINES)[:_TITLE_LINES]
     delimiters = "\t,;|" if file.suffix.lower() == ".tsv" else ",;\t|"
     candidates = []
     for number, line in enumerate(lines):
@@ -98,7 +106,23 @@ def find_header(file: Path, text: str, known: Collection[str]) -> Header:
     return header
 
 
-def csv_rows(file: Path, text: str, header: Header) -> Iterator[tuple[str, Any]]:
+def csv_rows(file: Path, text: str, header: Header) -> list[tuple[str, Any]]:
+    rows = list(_named_cells(file, text, header))
+    for number in reversed(range(1, len(rows))):  # only at the foot: further up, "total" may be a word to work on
+        place, row = rows[number]
+        if isinstance(row, Fault) or not _is_summary(row):
+            break
+        rows[number] = place, Fault("this is a spreadsheet's row of totals, and no prompt: delete it")
+    return rows
+
+
+def _is_summary(row: dict[str, str]) -> bool:
+    """A label such as Total, with nothing but numbers beside it."""
+    words = [cell for cell in row.values() if re.search(r"[^\W\d]", cell)]
+    return len(words) == 1 and bool(_SUMMARY.fullmatch(words[0])) and words[0] == next(filter(None, row.values()))
+
+
+def _named_cells(file: Path, text: str, header: Header) -> Iterator[tuple[str, Any]]:
     records = _csv_records(file, text, header)
     line, names = next(records, (0, []))
     for name, count in Counter(name.lower() for name in names).items():
