@@ -8,7 +8,17 @@ import re
 from _lora_grpo.scoring import equality, notation
 from _lora_grpo.scoring.notation import LINK, LONGEST
 
-_THOUGHTS = [("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]")]
+# Patterns for what opens a thought, and for what opens the answer after it.
+_THOUGHTS = [
+    (r"<think>", r"</think>"),
+    (r"<thinking>", r"</thinking>"),
+    (r"\[THINK\]", r"\[/THINK\]"),  # Mistral
+    (r"<\|channel>thought", r"<channel\|>"),  # Gemma 4
+    (r"<\|channel\|>(?!final)(?:analysis<\|message\|>)?", r"<\|channel\|>final.{0,40}?<\|message\|>"),  # gpt-oss
+    (r"to=self<\|message\|>", r"to=user<\|message\|>"),  # Muse
+    (r"<\|content_thinking\|>", r"<\|content_text\|>"),  # Inkling
+]
+_END_OF_MESSAGE = r"<\|(?:end|return|end_message)\|>"
 _BOX = r"\\(?:boxed|fbox|framebox) ?\{"
 _STATED = (
     r"(?i)(?:(?<!this )\banswer|\b(?:correct|right|best) (?:option|choice))(?:\*\*)?(?: is\b:?| ?[:=])"
@@ -35,7 +45,7 @@ def is_right(response: str, gold: str) -> bool:
     if equality.same_text(_wording(response), gold) and gold.strip():
         return True
     given = extract(response)
-    return given is not None and equal(given, gold)
+    return given is not None and equal(given + _qualifier(given, response), gold)
 
 
 def equal(answer: str, gold: str) -> bool:
@@ -79,6 +89,16 @@ def last_box(text: str) -> str | None:
     return None if braced is None else braced.strip()
 
 
+def opened_thought(prompt: str, response: str) -> str:
+    """The markup with which the prompt opened a thought that the reply goes on with; else nothing."""
+    for opening, _ in _THOUGHTS:
+        for match in list(re.finditer(opening, prompt))[-1:]:
+            reply_prefix = prompt[match.end() :].strip()  # it ends the prompt, and begins the reply too
+            if response.lstrip().startswith(reply_prefix) and not re.match(opening, response.lstrip()):
+                return match[0]
+    return ""
+
+
 def _up_to_closing_brace(text: str, start: int) -> str | None:
     depth, tail = 1, text[start : start + LONGEST]
     for brace in re.finditer(r"\\.|[{}]", tail):
@@ -109,8 +129,8 @@ def _last_boxes(text: str) -> str | None:
 def _conclusion(text: str) -> str:
     """What is not thinking. A thought that never closes takes the rest of the reply with it."""
     for opening, closing in _THOUGHTS:
-        text = text.rpartition(closing)[2].partition(opening)[0]
-    return text
+        text = re.split(opening, re.split(closing, text)[-1])[0]
+    return re.split(_END_OF_MESSAGE, text)[0]
 
 
 def _tagged(text: str) -> str | None:
@@ -130,6 +150,23 @@ def _wording(response: str) -> str:
     text = _conclusion(response)
     statements = _statements(notation.plain_signs(text))
     return _clause(statements[-1]) if statements else text
+
+
+def _qualifier(given: str, response: str) -> str:
+    """What a sentence adds to the answer that was picked out of it: a number's measure, or the value of an option."""
+    if given == marked(response):
+        return ""
+    text = _conclusion(response)
+    text = notation.plain_signs(_tagged(text) or text)
+    mention = re.compile(rf"(?<![\w.]){re.escape(given)}(?![.,]?\d)")
+    statements = [statement for statement in _statements(text) if mention.search(statement)]
+    parts = mention.split(statements[-1], 1) if statements else mention.split(text)
+    rest = parts[-1][:LONGEST] if len(parts) > 1 else ""
+    if re.fullmatch(r"[A-J]", given) and rest.startswith((") ", ". ", ": ")):
+        value = _clause(rest[2:])
+        is_value = len(value.split()) == 1 or not notation.has_prose(value) or notation.quantity(notation.clean(value))
+        return f") {value}" if is_value else ""
+    return notation.measure(rest.partition("\n")[0]) if given[-1] in "0123456789}" else ""
 
 
 def _statements(text: str) -> list[str]:

@@ -5,12 +5,12 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from _lora_grpo.scoring import grader, notation
+from _lora_grpo.scoring import grader, notation, units
 from _lora_grpo.scoring.notation import LONGEST, Quantity
 
 _LETTER = r"(?<![A-Za-z\\])[A-J](?![A-Za-z])"
-_ENDLESS = 10**5  # a denominator above this is a decimal with six digits or more
-_SIX_DIGITS = Fraction(2, 10**6)  # relative error
+_LABEL = r"\(([A-J])\)[.:]? ?|([A-J])(?:\) ?|: |\. (?![a-z]+$|[A-Z]\.))"  # not E. coli, nor J. K. Rowling
+_FLOAT_NOISE = Fraction(1, 10**14)  # relative error
 
 
 def same_text(answer: str, gold: str) -> bool:
@@ -33,6 +33,12 @@ def equal(answer: str, gold: str) -> bool:
     answer, gold = notation.clean(answer), notation.clean(gold)
     if choice := re.fullmatch(r"\(?([A-J])\)?", gold):
         return chosen_letter(answer) == choice[1]
+    given_letter, given_value = option(answer)
+    letter, value = option(gold)
+    if letter and re.fullmatch(r"(?:[A-Za-z]{3,} )*\(?[A-Ja-j]\)?", answer) and chosen_letter(answer):
+        return chosen_letter(answer) == letter
+    if letter or given_letter:
+        return not (letter and given_letter and letter != given_letter) and equal(given_value, value)
     if time := re.fullmatch(notation.TIME, gold):  # math-verify would take it for a ratio, and a date for a sum
         return _same_time(re.fullmatch(notation.TIME, answer), time)
     if re.fullmatch(notation.DATE, gold) or re.fullmatch(notation.DATE, answer):
@@ -44,7 +50,16 @@ def equal(answer: str, gold: str) -> bool:
             return False
     elif re.fullmatch(r"[^\W\d]{2,}(?: [^\W\d]+)*", gold):  # words, which sympy would read as a product
         return False
-    return grader.verify(_as_formula(answer), _as_formula(gold))
+    (answer, given_unit), (gold, unit) = _as_formula(answer), _as_formula(gold)
+    return units.agree(given_unit, unit) and grader.verify(answer, gold)
+
+
+def option(text: str) -> tuple[str, str]:
+    """The letter and the value of clean text such as `(B) 6`. Other text is all value, as is `(A) or (B)`."""
+    match = re.fullmatch(rf"(?:{_LABEL})([^ ,^_=].*)", text)
+    if not match or re.search(rf"(?<![\w^_])\(?[A-J](?:\)|[.:] )|^(?:or|and)\b|\b(?:or|and) {_LETTER}$", match[3]):
+        return "", text
+    return match[1] or match[2], match[3]
 
 
 def chosen_letter(text: str) -> str | None:
@@ -77,17 +92,23 @@ def _same_time(given: re.Match[str] | None, wanted: re.Match[str]) -> bool:
 
 
 def _same_quantity(given: Quantity, wanted: Quantity) -> bool:
-    """Six significant digits may stand for a fraction that has no end: 0.333333 for 1/3."""
-    if given.unit and wanted.unit and given.unit != wanted.unit:
+    if not units.agree(given.unit, wanted.unit):
         return False
-    if max(given.value.denominator, wanted.value.denominator) > _ENDLESS:
-        return abs(given.value - wanted.value) <= _SIX_DIGITS * abs(wanted.value)
-    return given.value == wanted.value
+    return given.value == wanted.value or _stands_for(given, wanted) or _stands_for(wanted, given)
 
 
-def _as_formula(text: str) -> str:
-    """Spell out what math-verify would misread or drop."""
+def _stands_for(short: Quantity, long: Quantity) -> bool:
+    """Whether one is the other, cut or rounded: 0.333333 for 1/3, or 0.3 for a float's 0.30000000000000004."""
+    if 10**6 % long.value.denominator == 0:  # it ends within six places, so it can be written out
+        return False
+    gap = abs(short.value - long.value)
+    is_cut = short.value.denominator > 1 and gap < short.last_place
+    return is_cut or (long.last_place > 0 and gap < _FLOAT_NOISE * abs(long.value))
+
+
+def _as_formula(text: str) -> tuple[str, units.Unit]:
+    """Spell out what math-verify would misread or drop, and take the unit off."""
     text = re.sub(r"(?<=\d)[eE]([-+]?\d{1,3})\b", r" \\times 10^{\1}", text)
     text = re.sub(r" ?,? \b(?:and|or)\b ", ", ", text) if not re.search(r"[<>]|\\[lg]e", text) else text
-    text = notation.without_unit(text)
-    return re.sub(r"^((?:[a-z] ?= ?)?)\\pm ?([^,+-]+)$", r"\1\2, \1-\2", text)
+    text, unit = notation.split_unit(text)
+    return re.sub(r"^((?:[a-z] ?= ?)?)\\pm ?([^,+-]+)$", r"\1\2, \1-\2", text), unit

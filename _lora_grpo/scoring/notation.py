@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from _lora_grpo.scoring import units
+
 LONGEST = 500  # characters of an answer
 
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
@@ -17,19 +19,21 @@ LINK = r"(?:[ ,;或和、]|\b(?:or|and|maybe|perhaps)\b)+"  # between the items 
 LIST = rf"{NUMBER}(?:{LINK}{NUMBER})*(?: (?i:hundred|thousand|million|billion)\b)?"
 TIME = r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?(?: ?(?i:([ap])\.? ?m\b\.?))?"
 DATE = r"\d{4}-\d\d?-\d\d?|\d{4}/\d\d?/\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
-TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{([^{}]*)\}"
+TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{((?:[^{}]|\{[^{}]*\})*+)\}"
 MATH_WORD = r"(?:pi|sqrt|sin|cos|tan|log|ln|exp)(?![A-Za-z])"
 
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _ATTACHED = r"(?:[cmk]m|[km]g|ft|in|yd|mi|mph|ml|lbs?|oz|st|nd|rd|th)"  # any other letters there are a product: 4ab
 _UNIT_NAME = rf" (?!{MATH_WORD}|(?:or|squared|cubed)\b)[A-Za-z]{{2,}}| [mgsLh]|{_ATTACHED}"
-_UNIT = rf"(?:{_UNIT_NAME})\b(?:/[a-z]+)?(?: ?\^ ?\{{? ?[23] ?\}}?|[²³])?"
+_UNIT_POWER = r"(?: ?\^ ?\{? ?(?:[23]|-[123]) ?\}?|[²³]| squared| cubed)?"
+_UNIT = rf"(?: per)?(?:{_UNIT_NAME})\b{_UNIT_POWER}(?: ?/ ?[A-Za-z]+{_UNIT_POWER})?"
 _CHINESE_UNIT = r"(?: ?(?![十百千万亿或和])[\u4e00-\u9fff]){1,4}"
 
 # In order: (pattern, replacement).
 _SPELLINGS = [
     (r"\\\\", "\0"),  # the end of a matrix's row is set aside, so that no rule takes half of it
     (TEXT, r" \1 "),
+    (TEXT, r" \1 "),  # one within another
     (r"(?<=[A-Za-z\d)])\*\*(?=[A-Za-z\d(-])|(?<=[\d)]) \*\* (?=[\d(])", "^"),  # a power; other stars are bold type
     (r"\^ ?\{? ?\\circ ?\}?|°|\\degree|\\?[$%€£¥]|\*\*|`|\\[!()\[\]]|\\(?:left|right|displaystyle)\b", ""),
     (r"\^\(([^()]*)\)", r"^{\1}"),
@@ -61,8 +65,17 @@ def clean(text: str) -> str:
     return text.strip()
 
 
-def without_unit(text: str) -> str:
-    return re.sub(rf"(?= )(?:{_UNIT}){{1,3}}$", "", text)
+def split_unit(text: str) -> tuple[str, units.Unit]:
+    """A clean formula, and the unit that it ends in."""
+    match = re.search(rf"(?= )(?:{_UNIT}){{1,3}}$", text)
+    return (text[: match.start()], units.read(match[0])) if match else (text, ())
+
+
+def measure(text: str) -> str:
+    """The measure that the rest of a sentence opens with, if any: `km/h` in `km/h, so`, but not `in` in `in all`."""
+    text = re.sub(r" (?:an|each|every) (?=hour|minute|second)", " per ", " " + clean(text))
+    match = re.match(rf"(?! in\b)(?: square| cubic)?{_UNIT}(?:(?= per ){_UNIT})?", text)
+    return match[0] if match and units.is_measure(units.read(match[0])) else ""
 
 
 def has_prose(text: str) -> bool:
@@ -74,7 +87,8 @@ def has_prose(text: str) -> bool:
 @dataclass
 class Quantity:
     value: Fraction
-    unit: str  # empty if it has none
+    unit: units.Unit
+    last_place: Fraction  # of a decimal with six significant digits or more, which may have been cut; else 0
 
 
 _QUANTITY = re.compile(
@@ -96,10 +110,13 @@ def quantity(text: str) -> Quantity | None:
         value = int(match["whole"] or 0) + Fraction(int(match["top"]), int(match["bottom"]))
     else:
         value = Fraction((match["number"] or "1").replace(",", "")) / int(match["divisor"] or 1)
+    scale, unit = Fraction(1), match["unit"]
     if exponent := match["power"] or match["exponent"]:
-        value *= Fraction(10) ** int(re.findall(r"[-+]?\d+", exponent)[-1])
-    words = re.findall(r"[^\W\d²³]+", match["unit"].lower())
-    if words and words[0] in _SCALES:
-        value *= _SCALES[words.pop(0)]
-    unit = words[0].removesuffix("s") if words else ""
-    return Quantity(-value if match["sign"] == "-" else value, unit)
+        scale = Fraction(10) ** int(re.findall(r"[-+]?\d+", exponent)[-1])
+    word, _, rest = unit.strip().lower().partition(" ")
+    if word in _SCALES:
+        scale, unit = scale * _SCALES[word], rest
+    whole, _, decimals = (match["number"] or "").replace(",", "").partition(".")
+    may_be_cut = decimals and not match["divisor"] and len((whole + decimals).lstrip("0")) >= 6
+    last_place = scale / 10 ** len(decimals) if may_be_cut else Fraction(0)
+    return Quantity(scale * (-value if match["sign"] == "-" else value), units.read(unit), last_place)
