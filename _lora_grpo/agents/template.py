@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from _lora_grpo.agents import calls
 from _lora_grpo.agents.calls import Call, Message, Schema, Turn
 from _lora_grpo.data.chat import CUT, Chat
-from errors import RunError, first_line, notice
+from errors import RunError, first_line
 from prompts import Prompt
 
 _MARK = "Kx4endOfTurn9"
@@ -40,8 +40,9 @@ class Template:
         self._markup = [token for token in added if len(token.strip()) > 1]
         self._any_markup = re.compile("|".join(map(re.escape, self._markup)) or "(?!)")
         self._stops = [chat.tokenizer.decode([token]) for token in stop_ids]
-        self._writes_calls = True
-        self._format = calls.TAGGED
+        self._writes_calls = self._writes_several_calls = True
+        self._described = getattr(chat.tokenizer, "response_template", None)
+        self._format = None if self._described else calls.TAGGED
         self._seams: dict[str, _Seam] = {}
         try:
             if has_user_turns:
@@ -57,10 +58,13 @@ class Template:
         text, before = self._chat.reply_prefix + text, before.removesuffix(self._chat.reply_prefix)
         if not self._schemas:
             return Turn(text)
-        if described := getattr(self._chat.tokenizer, "response_template", None):
-            turn = calls.read_described(described, text + stop_token, before, self._schemas)
-            return Turn(turn.content.removesuffix(stop_token), turn.calls)
-        return self._format.read(text, before, self._schemas)
+        turns = [self._format.read(text, before, self._schemas)] if self._format else []
+        if self._described:
+            turn = calls.read_described(self._described, text + stop_token, before, self._schemas)
+            # Its content is free of thinking. But it reads the text 1.50 as a number, and refuses some valid calls.
+            if not turns or turns[0].calls == turn.calls:
+                return Turn(turn.content.removesuffix(stop_token), turn.calls)
+        return turns[0]
 
     def exchange(self, answers: Sequence[Message], said: str = "...") -> list[Message]:
         """A stand-in for a turn of the policy, and the world's answers to it."""
@@ -75,6 +79,8 @@ class Template:
             results.append(
                 answer | {"name": name, "tool_call_id": call_id, "content": self._as_text(answer["content"])}
             )
+        if not self._writes_several_calls:
+            requests = requests[-1:]
         content = "" if self._writes_calls else said
         return [{"role": "assistant", "content": content, "tool_calls": requests}, *results]
 
@@ -114,24 +120,29 @@ class Template:
             raise RunError(f"the chat template has no place for tools. {_ADVICE}")
         result = {"role": "tool", "name": name, "content": _ANSWER}
         self._writes_calls = _MARK in self._tried(result)
+        try:
+            self._writes_several_calls = _MARK in self._tried(result, result)  # gpt-oss's drops all but the first
+        except TemplateError:  # Llama's refuses them
+            self._writes_several_calls = False
         self._seams["tool"] = seam = self._find_seam(result)
-        if not self._writes_calls or getattr(self._chat.tokenizer, "response_template", None):
+        if not self._writes_calls:
             return
         head = self._tried(result).partition(_MARK)[0]
         prompt = _shared_start(head, self._chat.render(_QUESTION, self._schemas))
         prompt = re.sub(r"<[^<>]*$", "", prompt)  # <think> and <tool_call> begin alike
         turn = head.removeprefix(prompt) + _MARK + seam.rest_of_turn
-        for candidate in calls.FORMATS:
-            if candidate.read(turn, "", ()).calls == [Call(name, {"value": _MARK})]:
-                self._format = candidate
-                return
-        notice(
-            "Warning: the chat template writes tool calls in a form that cannot be read here, so only calls between "
-            "<tool_call> tags will run. Give the tokenizer a response_template, or use another --chat_template."
-        )
+        written = [Call(name, {"value": _MARK})]
+        if self._described and calls.read_described(self._described, turn + seam.closer, prompt, ()).calls != written:
+            return  # it describes another format than the template's
+        self._format = next((one for one in calls.FORMATS if one.read(turn, "", ()).calls == written), None)
+        if not (self._format or self._described):
+            raise RunError(
+                "the chat template writes tool calls in a form that cannot be read here, so none would run. Give the "
+                "tokenizer a response_template, or use another --chat_template, such as examples/tools.jinja."
+            )
 
-    def _tried(self, answer: Message) -> str:
-        return self._chat.render([*_QUESTION, *self.exchange([answer], _MARK)], self._schemas)
+    def _tried(self, *answers: Message) -> str:
+        return self._chat.render([*_QUESTION, *self.exchange(answers, _MARK)], self._schemas)
 
     def _find_seam(self, answer: Message) -> _Seam:
         gap, shown, _ = self._tried(answer).partition(_MARK)[2].partition(_ANSWER)
