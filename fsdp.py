@@ -94,7 +94,7 @@ def _gather_again(shards: list[Any], block: nn.Module, inputs: Any) -> None:
     for place, shard in zip(mine.split(widths), map(local, shards), strict=True):
         place[: shard.numel()] = shard.flatten()
     everyones = mine.new_empty(size * len(mine))
-    dist.all_gather_into_tensor(everyones, mine)
+    dist.all_gather_single(everyones, mine)
     for copy, parts in zip(copies, everyones.view(size, -1).split(widths, 1), strict=True):
         copy.copy_(parts.flatten()[: copy.numel()].view_as(copy))
 

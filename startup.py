@@ -163,7 +163,7 @@ def _check_data(opts: Options, rewards: Rewards, train: Prompts, held_out: list[
         for data in (train, *held_out):
             if data.missing_answer:
                 raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
-            golds.check(data)
+            golds.check(data, list(rewards.weights) == ["accuracy"] and not opts.teacher)
     if opts.save_best and opts.mode == "train" and not held_out:
         raise RunError("--save_best needs an evaluation: give --eval_data or --eval_holdout, and --eval_steps above 0")
 
