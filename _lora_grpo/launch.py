@@ -31,11 +31,14 @@ def torchrun(arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it lists the ranks that it stops
+    args = run.parse_args(arguments)
+    if args.standalone and not args.local_addr:
+        args.local_addr = "127.0.0.1"  # else the ranks look for each other under the host's name, which may not resolve
     with tempfile.NamedTemporaryFile(prefix="lora-grpo-error-") as file:
         os.environ["LORA_GRPO_ERROR_FILE"] = file.name  # `errors.reported_once` writes there
         status, ending = 0, ""
         try:
-            run.run(run.parse_args(arguments))
+            run.run(args)
         except ChildFailedError as failed:
             _, first = failed.get_first_failure()
             rank = f"local rank {first.local_rank}"

@@ -5,7 +5,8 @@ source "$(dirname "$0")/../scripts/_venv.sh"
 
 DATA=${DATA:-runs/calculator_data}
 
-python "$ROOT/examples/calculator.py" "$DATA"
+set_up_if_needed
+python3 "$ROOT/examples/calculator.py" "$DATA"
 # The model's own chat template has no place for tools. The only reward is the accuracy of the last turn.
 launch --standalone "$ROOT/train_colocate.py" \
   --pretrain HuggingFaceTB/SmolLM2-135M-Instruct --prompt_data "$DATA" \

@@ -5,7 +5,8 @@ source "$(dirname "$0")/../scripts/_venv.sh"
 
 DATA=${DATA:-runs/colour_code}
 
-python "$ROOT/examples/colour_code.py" "$DATA"
+set_up_if_needed
+python3 "$ROOT/examples/colour_code.py" "$DATA"
 # The file's order balances the colours in every step, which keeps the model from settling on one letter.
 launch --standalone "$ROOT/train_colocate.py" \
   --pretrain HuggingFaceTB/SmolVLM-256M-Instruct --prompt_data "$DATA" --max_pixels 65536 \

@@ -3,4 +3,5 @@
 set -euo pipefail
 source "$(dirname "$0")/_venv.sh"
 
+set_up_if_needed
 exec python3 "$ROOT/scripts/check_gpu.py" "$@"

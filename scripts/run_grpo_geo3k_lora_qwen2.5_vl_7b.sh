@@ -5,7 +5,7 @@ source "$(dirname "$0")/_venv.sh"
 
 MODEL=${MODEL:-Qwen/Qwen2.5-VL-7B-Instruct}
 DATA=${DATA:-hiyouga/geometry3k}  # or a folder of train and test files
-SYNC_METHOD=${SYNC_METHOD:-adapter}  # merged samples faster, but at this rate bf16 rounds most of the adapter away
+SYNC_METHOD=${SYNC_METHOD:-adapter}
 GPUS_PER_NODE=${GPUS_PER_NODE:-8}
 ENGINE_TP=${ENGINE_TP:-$((GPUS_PER_NODE % 2 ? 1 : 2))}
 NNODES=${NNODES:-1}
@@ -23,7 +23,7 @@ launch --nnodes "$NNODES" --node-rank "$NODE_RANK" --nproc-per-node "$GPUS_PER_N
   --actor_learning_rate 1e-6 --lr_warmup_ratio 0.03 --l2 0.01 \
   --use_kl_loss --kl_estimator k3 --init_kl_coef 0.01 \
   --prompt_max_len 1024 --generate_max_len 2048 \
-  --gradient_checkpointing --micro_train_tokens 18432 --flash_attn --adam_offload \
+  --gradient_checkpointing --micro_train_tokens 18432 --adam_offload \
   --engine_type sglang --engine_tp_size "$ENGINE_TP" --engine_mem_util 0.6 --enable_engine_sleep \
   --sync_method "$SYNC_METHOD" \
   --eval_steps 20 --save_steps 20 --max_ckpt_num 2 \

@@ -7,7 +7,6 @@ MODEL=${MODEL:-Qwen/Qwen3.5-4B}  # or one with experts, such as Qwen/Qwen3.5-35B
 DATA=${DATA:-openai/gsm8k}       # or a folder of train and test files
 GPUS_PER_NODE=${GPUS_PER_NODE:-1}
 
-# On a GPU, `pip install flash-linear-attention` gives the delta layers their fused kernel.
 launch --standalone --nproc-per-node "$GPUS_PER_NODE" "$ROOT/train_colocate.py" \
   --pretrain "$MODEL" --prompt_data "$DATA" --chat_template_kwargs '{"enable_thinking": false}' \
   --system_prompt 'Solve the problem step by step, then give the final answer in \boxed{}.' \

@@ -63,10 +63,10 @@ class Launch:
     def __init__(self, flags: list[str], log: Path) -> None:
         self.log, self._mark = log, secrets.token_hex(8)
         self._seen: set[psutil.Process] = set()
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         with log.open("w") as file:
             self.launcher = psutil.Popen(
-                [*torchrun, str(ROOT / "train_colocate.py"), *flags],
+                [*torchrun, "--nproc-per-node=2", str(ROOT / "train_colocate.py"), *flags],
                 env=os.environ | {"LORA_GRPO_SOAK": self._mark},
                 stdout=file,
                 stderr=subprocess.STDOUT,
