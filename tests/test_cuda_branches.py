@@ -4,6 +4,8 @@ Fake CUDA tensors check shapes, dtypes and devices. Values are checked by runnin
 FlashAttention's documented result in place of its kernel.
 """
 
+import random
+import weakref
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -25,9 +27,10 @@ import ranks
 import startup
 from _lora_grpo.builtin import decoding, draw
 from _lora_grpo.builtin.shared_batch import SharedBatch
-from _lora_grpo.layers import attention, patches, paths
+from _lora_grpo.layers import attention, layout, patches, paths
 from _lora_grpo.layers.attention import Rule
 from _lora_grpo.layers.head import Head
+from _lora_grpo.layers.segments import Segment
 from _lora_grpo.layers.tree import Tree
 from engine import Group, Reply, Sampling
 from options import Options
@@ -184,18 +187,103 @@ def flash_as_documented(query, key, value, queries, keys, rule):
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize(
-    ("family", "way"),
-    [("qwen2_5_vl", "_all_at_once"), ("sliding", "_all_at_once"), ("gemma3", "_level_by_level")]
-    + [("gpt_oss", "_level_by_level"), ("gemma2", "_level_by_level")],
-)
-def test_the_gpus_layouts_give_the_plain_gradient(model, family, way, tmp_path, monkeypatch):
-    def as_on_a_gpu(tree, *tensors_and_rule):
-        *tensors, rule = tensors_and_rule
-        return getattr(tree, way)(*(x[0].transpose(0, 1) for x in tensors), rule)[None]
-
-    monkeypatch.setattr(Tree, "_segment_by_segment", as_on_a_gpu)
+def as_on_a_gpu(monkeypatch, flash):
+    monkeypatch.setattr(Tree, "_segment_by_segment", Tree._in_few_calls)
+    monkeypatch.setattr(attention, "flash_can", lambda *_: flash)
     monkeypatch.setattr(attention, "flash", flash_as_documented)
+
+
+@pytest.mark.parametrize(
+    ("family", "flash"),
+    [("qwen2_5_vl", True), ("sliding", True), ("gemma3", False), ("gpt_oss", False), ("gemma2", False)],
+)
+def test_the_gpus_layouts_give_the_plain_gradient(model, family, flash, tmp_path, monkeypatch):
+    as_on_a_gpu(monkeypatch, flash)
     sees = family in ("qwen2_5_vl", "gemma3")
     out = run(model(family), tmp_path, ONE_GRADIENT + (f" --prompt_data {picture_task(tmp_path)}" if sees else ""))
     assert_plain_gradient(model(family), out, processor_output(model(family), tmp_path) if sees else lambda reply: None)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("way", ["flash", "masks", "cap and sinks", "images"])
+@pytest.mark.parametrize("seed", range(3))
+def test_segments_that_share_a_copy_of_their_keys_see_only_their_own_lineage(monkeypatch, seed, way, window):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    earlier = Segment([0] * 90)  # of another pass, as in the built-in engine
+    segments = [Segment([0] * 150), Segment([0] * 70)]
+    for _ in range(80):
+        parent = draw.choice([earlier, *segments[:8]])
+        segments.append(Segment([0] * draw.choice([1, 2, 3, 5, 8, 70]), parent))
+    everything = [*segments, earlier]
+    tokens = [(segment, at) for segment in everything for at in range(segment.start, segment.end)]
+    size = len(tokens) - 90
+    query, key, value = inputs = [
+        torch.randn(1, heads, length, 8, dtype=torch.float32, requires_grad=True)
+        for heads, length in [(4, size), (2, len(tokens)), (2, len(tokens))]
+    ]
+    rule = Rule(0.3, window, 2.0, torch.randn(4)) if way == "cap and sinks" else Rule(0.3, window)
+    ahead = {one: torch.full((len(one.ids),), one.end - 1) for one in segments[::3] if way == "images"}
+
+    below = torch.tensor([[other in one.lineage() for other in everything] for one in everything])
+    number, at = torch.tensor([(everything.index(one), at) for one, at in tokens]).T
+    up_to = torch.tensor([one.end - 1 if one in ahead else at for one, at in tokens])
+    sees = below[number][:, number] & (at <= up_to[:, None]) & (at > at[:, None] - (window or len(tokens)))
+    scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
+    scores = (2 * (scores / 2).tanh() if rule.cap else scores).exp() * sees[:size]
+    sinks = 0 if rule.sinks is None else rule.sinks.exp()[:, None, None]
+    wanted = (scores / (scores.sum(-1, keepdim=True) + sinks) @ value.repeat_interleave(2, 1)).transpose(1, 2)
+
+    as_on_a_gpu(monkeypatch, way == "flash")
+    monkeypatch.setattr(layout, "_FEW_KEYS", 0)
+    monkeypatch.setattr(layout, "_COPIES", 4)
+    earlier.keys_values[0] = key[0, :, size:], value[0, :, size:]
+    tree = Tree(segments, torch.device("cpu"))
+    tree.sees_ahead = ahead
+    found = tree.attend(0, query, key[:, :, :size], value[:, :, :size], rule)
+    weights = torch.randn_like(wanted)
+    found, wanted = ((x, *torch.autograd.grad(x, inputs, weights)) for x in (found, wanted))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+class Memory(TorchDispatchMode):
+    """The most bytes that tensors on the device held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        for x in output if isinstance(output, tuple | list) else [output]:
+            if isinstance(x, torch.Tensor) and not x.is_cpu:
+                self.live.add(x.untyped_storage())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return output
+
+
+@pytest.mark.parametrize("device", ["meta"], indirect=True)
+@pytest.mark.parametrize("flash", [True, False])
+@pytest.mark.parametrize("beginning", [4000, 8000])
+def test_attentions_memory_follows_the_tokens_behind_a_long_beginning(device, monkeypatch, beginning, flash):
+    calls = []
+
+    def fused(query, key, value, mask, **_):  # what CUDA runs. On this device, torch would spell out all scores
+        calls.append(mask.shape)
+        mask = mask.expand(-1, query.shape[1], -1, -1)
+        return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True)[0]
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused)
+    monkeypatch.setattr(attention, "flash_can", lambda *_: flash)
+    root = Segment([0] * beginning)
+    prompts = [Segment([0] * 20, root) for _ in range(64)]
+    replies = [Segment([0] * (1 + number), prompt) for prompt in prompts for number in range(8)]
+    tree = Tree([root, *prompts, *replies], device)
+    like = dict(dtype=torch.bfloat16, device=device, requires_grad=True)
+    with Memory() as memory:
+        inputs = [torch.empty(1, heads, tree.size, 128, **like) for heads in (28, 4, 4)]  # Qwen2.5-7B's
+        output = tree.attend(0, *inputs, Rule(0.1))
+        forward_calls = len(calls)
+        output.sum().backward()
+    a_tokens_activations = 4 * (4 * 18944 + 12 * 3584)  # in one layer, as docs/machines.md counts them
+    assert memory.peak < a_tokens_activations * tree.size and forward_calls <= 4

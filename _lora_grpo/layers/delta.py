@@ -66,7 +66,10 @@ class _Delta:
         if mixed.dtype == torch.float32:
             read, memory = _by_chunks(*self._convolved(window), log_decay, strength, memory)
         else:  # transformers hands this to flash-linear-attention where that is installed, which has no fp32
-            read, memory = sys.modules[type(self._layer).__module__].torch_chunk_gated_delta_rule(
+            rule = sys.modules[type(self._layer).__module__].torch_chunk_gated_delta_rule
+            if mixed.is_cpu:  # nor any kernel for a CPU
+                rule = inspect.unwrap(rule)
+            read, memory = rule(
                 *self._convolved(window),
                 g=log_decay,
                 beta=strength,

@@ -11,18 +11,16 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Protocol
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from _lora_grpo.layers import attention
-from _lora_grpo.layers.attention import Rule, Runs
+from _lora_grpo.layers.attention import Rule
+from _lora_grpo.layers.layout import Layout, length_class, places, with_padding
 from _lora_grpo.layers.segments import Segment
 
-_SHORT = 64  # tokens. Segments up to this length are padded alike, and longer ones to less than twice their length
 # On a CPU, a segment keeps its copy of the keys before it unless they are more than this, and so many times its own.
 _MANY_KEYS, _MANY_TIMES = 256, 16
 _BAND = 128  # queries in one call, on a CPU
@@ -66,6 +64,7 @@ class Tree:
         self.sees_ahead: dict[Segment, Tensor] = {}
         self.ahead_only_in_windows = False
         self._masks: dict[tuple[object, ...], Tensor] = {}
+        self._layouts: dict[tuple[bool, bool], Layout] = {}
 
     def _send(self, tensor: Tensor) -> Tensor:
         """To the device, without waiting for the work that is queued there."""
@@ -84,9 +83,7 @@ class Tree:
             key, value = torch.cat([key[0], *keys], 1)[None], torch.cat([value[0], *values], 1)[None]
         if query.is_cpu:
             return self._segment_by_segment(query, key, value, rule)
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        is_usual = attention.flash_can(query, value, rule) and not self._looks_ahead(rule)
-        return _recomputed(self._all_at_once if is_usual else self._level_by_level, query, key, value, rule)[None]
+        return self._in_few_calls(query, key, value, rule)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Plain causal attention, as a `logprobs.Attend`."""
@@ -106,61 +103,36 @@ class Tree:
                 seen = [keys[above] for above in lineage], [values[above] for above in lineage]
                 # Queries that look ahead may need any key of their segment, so they stay together.
                 band = len(segment.ids) if segment in self.sees_ahead else _BAND
-                given = its_query, *seen, self._mask([segment], rule, query.dtype), rule, band
+                given = its_query, *seen, self._mask(segment, rule, query.dtype), rule, band
                 is_costly = segment.start > max(_MANY_KEYS, _MANY_TIMES * len(segment.ids))
                 output = _recomputed(_over_parts, *given) if is_costly else _over_parts(*given)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
-    def _all_at_once(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """One kernel for the whole pass, on a copy of each segment's keys and values. All are [tokens, heads, dim]."""
-        places, queries, keys = self._runs
-        return attention.flash(query, key.index_select(0, places), value.index_select(0, places), queries, keys, rule)
-
-    def _level_by_level(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """What FlashAttention cannot do, as one padded call for each level. All are [tokens, heads, dim]."""
-        # The kernel that takes a mask wants as many key heads as query heads.
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        query, outputs = _with_padding(query), []
-        for level, key_places in zip(self._levels, self._key_places, strict=True):
-            q, k, v = (x.transpose(1, 2) for x in (query[level.places], key[key_places], value[key_places]))
-            outputs.append(attention.masked(q, k, v, self._mask(level.segments, rule, q.dtype), rule).transpose(1, 2))
-        return self._unpadded(outputs)
+    def _in_few_calls(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        """For a GPU, where a call costs much and padding little."""
+        ahead = self.sees_ahead if self._looks_ahead(rule) else {}
+        flash = not ahead and attention.flash_can(query, value, rule)
+        kind = bool(ahead), flash
+        if kind not in self._layouts:
+            self._layouts[kind] = Layout(self.segments, self.first, ahead, flash, self._device)
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        return _recomputed(self._layouts[kind].attend, query, key, value, rule)[None]
 
     def _looks_ahead(self, rule: Rule) -> bool:
         return bool(self.sees_ahead) and (rule.window is not None or not self.ahead_only_in_windows)
 
-    def _mask(self, segments: list[Segment], rule: Rule, dtype: torch.dtype) -> Tensor:
-        """[segments, 1, queries, keys]: 0 where a query sees a key. Layers and segments that can share one do."""
-        ahead = self.sees_ahead if self._looks_ahead(rule) else {}
-        name = rule.window, *(segment if segment in ahead else (segment.start, segment.end) for segment in segments)
+    def _mask(self, segment: Segment, rule: Rule, dtype: torch.dtype) -> Tensor:
+        """[1, 1, queries, keys]: 0 where a query sees a key. Layers and segments that can share one do."""
+        looks_ahead = self._looks_ahead(rule) and segment in self.sees_ahead
+        name = rule.window, segment if looks_ahead else (segment.start, segment.end)
         if name not in self._masks:
-            own = [torch.arange(segment.start, segment.end) for segment in segments]
-            last = [ahead.get(segment, places) for segment, places in zip(segments, own, strict=True)]
-            # A padding query stands at place 0, so that it sees one key and stays finite.
-            at, up_to = (self._send(pad_sequence(x, batch_first=True))[:, None, :, None] for x in (own, last))
-            keys = torch.arange(max(segment.end for segment in segments), device=self._device)
-            unseen = keys > up_to
+            at, keys = torch.arange(segment.start, segment.end), torch.arange(segment.end)
+            unseen = keys > (self.sees_ahead[segment] if looks_ahead else at)[:, None]
             if rule.window:
-                unseen |= keys <= at - rule.window
-            self._masks[name] = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+                unseen |= keys <= at[:, None] - rule.window
+            self._masks[name] = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)[None, None]
         return self._masks[name]
-
-    def _places(self, segments: Sequence[Segment]) -> Tensor:
-        return torch.from_numpy(np.concatenate([np.arange(len(one.ids)) + self.first[one] for one in segments]))
-
-    @cached_property
-    def _runs(self) -> tuple[Tensor, Runs, Runs]:
-        def runs(lengths: list[int]) -> Runs:
-            return Runs(self._send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)), max(lengths))
-
-        places = self._places([above for segment in self.segments for above in segment.lineage()])
-        return self._send(places), runs(self._sizes), runs([segment.end for segment in self.segments])
-
-    @cached_property
-    def _key_places(self) -> list[Tensor]:
-        by_level = ([self._places(segment.lineage()) for segment in level.segments] for level in self._levels)
-        return [self._send(pad_sequence(places, batch_first=True)) for places in by_level]
 
     # Recurrence
 
@@ -168,7 +140,7 @@ class Tree:
         """Each segment starts from the state in which its parent ended. Inputs and output are [tokens, ...]."""
         blank = recurrence.blank(inputs[0])
         ended = {segment: segment.states[layer] for segment in self._earlier if layer in segment.states}
-        inputs, outputs = [_with_padding(x) for x in inputs], []
+        inputs, outputs = [with_padding(x) for x in inputs], []
         for level in self._levels:
             starts = [ended[segment.parent] if segment.parent else blank for segment in level.segments]
             state = tuple(torch.stack(parts) for parts in zip(*starts, strict=True))
@@ -180,19 +152,18 @@ class Tree:
                 segment.states[layer] = ended[segment]
         return self._unpadded(outputs)
 
-    # Levels
-
     @cached_property
     def _levels(self) -> list[_Level]:
         depths: dict[Segment | None, int] = {}
         alike = defaultdict(list)
         for segment in self.segments:
             depths[segment] = depths.get(segment.parent, -1) + 1
-            alike[depths[segment], ((len(segment.ids) - 1) // _SHORT).bit_length()].append(segment)
+            alike[depths[segment], length_class(len(segment.ids))].append(segment)
         levels = []
         for segments in (alike[kind] for kind in sorted(alike)):
-            places = pad_sequence([self._places([one]) for one in segments], batch_first=True, padding_value=self.size)
-            levels.append(_Level(segments, self._send((places < self.size).sum(1)), self._send(places)))
+            rows = [places([segment], self.first) for segment in segments]
+            padded = pad_sequence(rows, batch_first=True, padding_value=self.size)
+            levels.append(_Level(segments, self._send((padded < self.size).sum(1)), self._send(padded)))
         return levels
 
     def _unpadded(self, outputs: list[Tensor]) -> Tensor:
@@ -221,8 +192,3 @@ def _recomputed(function: Callable[..., Any], *given: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*given)
     return checkpoint(function, *given, use_reentrant=False, preserve_rng_state=False)
-
-
-def _with_padding(x: Tensor) -> Tensor:
-    """One more token, all zeros."""
-    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))
