@@ -33,7 +33,7 @@ T4, A100, H100 = (7, 5), (8, 0), (9, 0)
 def gpu(monkeypatch, llama, tmp_path):
     """gpu(A100, "--flag") gives the options and the base of the third of four ranks."""
 
-    def pretend(capability, more="", nvcc=True):
+    def pretend(capability, more="", nvcc="13.0"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= A100)
@@ -42,7 +42,8 @@ def gpu(monkeypatch, llama, tmp_path):
         monkeypatch.setenv("LOCAL_RANK", "2")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
         (tmp_path / "cuda/bin").mkdir(parents=True, exist_ok=True)
-        (tmp_path / "cuda/bin/nvcc").touch()
+        (tmp_path / "cuda/bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.1'")
+        (tmp_path / "cuda/bin/nvcc").chmod(0o755)
         monkeypatch.setenv("CUDA_HOME", str(tmp_path / ("cuda" if nvcc else "nothing")))
         opts = cli.parse(flags(llama, tmp_path, f"--dtype auto --engine_type auto {more}"))
         return opts, models.describe(opts)
@@ -59,6 +60,8 @@ RESOLVE = """
 import json, sys
 from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import prepare_server_args
+from sglang.srt.arg_groups.model_overrides import qwen3_vl
+qwen3_vl.is_sm90_supported, qwen3_vl.get_device_memory_capacity = lambda: major == 9, lambda device: 80 * 1024
 resolved = []
 for (major, minor), flags in json.loads(sys.argv[1]):
     facts = {"device_sm": 10 * major + minor, "device_capability": (major, minor)}
@@ -71,30 +74,34 @@ print(json.dumps(resolved, default=str))
 """
 
 
-def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, capsys, monkeypatch):
+def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, model, capsys, monkeypatch):
     def flags_for(capability, more, nvcc):
         opts, base = gpu(capability, more, nvcc)
         assert launch.command(base, opts)[1:3] == ["-m", "sglang.launch_server"]
         return capability, launch.flags(base, opts)
 
     big = "--sync_method adapter --enable_engine_sleep --engine_tp_size 2 --engine_mem_util 0.6"
-    cases = [flags_for(H100, f"{big} --rollout_batch_size 48 --n_samples_per_prompt 8", nvcc=True)]
+    cases = [flags_for(H100, f"{big} --rollout_batch_size 48 --n_samples_per_prompt 8", nvcc="12.4")]
     assert "nvcc" not in capsys.readouterr().out
-    cases.append(flags_for(A100, "--max_staleness 1 --rollout_batch_size 4096", nvcc=False))
-    assert "No nvcc was found" in capsys.readouterr().out
+    cases.append(flags_for(A100, "--sync_method adapter --max_staleness 1 --rollout_batch_size 4096", nvcc=False))
+    assert "No nvcc of CUDA 12.0 or newer" in capsys.readouterr().out
+    cases.append(flags_for(H100, f"--pretrain {model('qwen3_vl')}", nvcc="11.8"))
+    cases.append(flags_for(A100, f"--pretrain {model('gemma4')} --enable_engine_sleep", nvcc="13.0"))
     monkeypatch.setenv("SGLANG_EXTRA_FLAGS", "--enable-deterministic-inference")
     cases.append(flags_for(H100, "", nvcc=False))
     env = os.environ | {"PYTHONPATH": str(ROOT / "sglang_cpu/shim")}
     result = subprocess.run([sys.executable, "-c", RESOLVE, json.dumps(cases)], env=env, capture_output=True, text=True)
     assert result.returncode == 0 and "deprecated" not in result.stderr, result.stderr[-3000:]
 
-    sleeper, bare, exact = json.loads(result.stdout.splitlines()[-1])
+    sleeper, bare, qwen3_vl, gemma4, exact = json.loads(result.stdout.splitlines()[-1])
     wanted = {"dtype": "bfloat16", "tp_size": 2, "base_gpu_id": 2, "mem_fraction_static": 0.6, "max_lora_rank": 4}
     wanted |= {"enable_memory_saver": True, "sampling_backend": "flashinfer", "max_running_requests": 24 * 8}
     assert {name: sleeper[name] for name in wanted} == wanted
     assert sleeper["cuda_graph_config"]["decode"]["max_bs"] == 24 * 8
     assert (bare["attention_backend"], bare["sampling_backend"]) == ("triton", "pytorch")
     assert (bare["max_running_requests"], bare["max_device_loras"], bare["enable_memory_saver"]) == (512, 3, False)
+    assert (qwen3_vl["attention_backend"], qwen3_vl["decode_attention_backend"]) == ("fa3", None)
+    assert gemma4["enable_weights_cpu_backup"] and not sleeper["enable_weights_cpu_backup"]
     assert exact["attention_backend"] == "fa3"
     assert [sglang_engine._repeats(info) for info in (sleeper, bare, exact)] == [False, False, True]
 
@@ -125,6 +132,18 @@ def test_the_server_can_preload_libcudart_and_has_no_expandable_segments(gpu, mo
     env["LD_PRELOAD"] = f"libcudart.so.{torch.version.cuda.split('.')[0]}"
     loaded = subprocess.run(["cat", "/proc/self/maps"], env=env, capture_output=True, text=True).stdout
     assert re.search(r"site-packages/nvidia/\w+/lib/libcudart", loaded)
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvcc", "home"),
+    [(A100, "11.8", "nvidia/cu13"), (A100, "12.4", "cuda"), ((12, 0), "12.4", "nvidia/cu13")],
+)
+def test_the_server_gets_pips_nvcc_in_place_of_one_too_old(gpu, monkeypatch, tmp_path, capability, nvcc, home):
+    (tmp_path / "nvidia/cu13/bin").mkdir(parents=True)
+    (tmp_path / "nvidia/cu13/bin/nvcc").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    gpu(capability, nvcc=nvcc)
+    assert launch.environment()["CUDA_HOME"] == str(tmp_path / home)
 
 
 def test_what_is_shared_is_allocated_outside_expandable_segments():
@@ -195,12 +214,36 @@ def test_a_family_that_needs_a_gpu_is_sent_as_the_file_that_sglang_starts_from(m
 
 
 @pytest.mark.parametrize(("capability", "idle"), [(A100, False), (T4, True)])
-def test_cudnn_attention_is_kept_out(gpu, capsys, capability, idle):
-    torch.backends.cuda.enable_cudnn_sdp(True)
+def test_a_run_keeps_out_cudnn_attention_tf32_and_triton_until_it_ends(gpu, capsys, capability, idle):
+    def in_use():
+        tritons_bmm = "torch/_native" in torch._C._dispatch_dump("aten::bmm")
+        return torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.conv.fp32_precision == "tf32", tritons_bmm
+
+    before = in_use()
     opts, _ = gpu(capability, "--bf16 --adam_offload" + (" --flash_attn" if idle else ""))
-    hardware.tune_for_device(opts)
-    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    with hardware.tuned_for_device(opts):
+        assert not any(in_use())
+    assert in_use() == before and all(before[:2])
     assert ("No gain from --flash_attn with" in capsys.readouterr().out) == idle
+
+
+@pytest.mark.parametrize(
+    ("built", "fitting", "others"),
+    [
+        ("sm_75 sm_80 sm_90a", [(7, 5), (8, 9), (9, 0)], [(6, 0), (7, 0), (12, 0)]),
+        ("sm_80 compute_90", [(8, 6), (12, 0)], [(7, 5)]),
+        ("gfx90a gfx942", [(9, 4)], []),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_stops_the_run(gpu, monkeypatch, built, fitting, others):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    for capability in fitting:
+        gpu(capability)
+        hardware.check_gpu_is_usable()
+    for major, minor in others:
+        gpu((major, minor))
+        with pytest.raises(RunError, match=f"no kernels for this GPU .sm_{major}{minor}.*CUDA_VISIBLE_DEVICES="):
+            hardware.check_gpu_is_usable()
 
 
 def test_a_gpu_that_torch_cannot_use_stops_the_run(monkeypatch, tmp_path):

@@ -1,8 +1,10 @@
 """What this machine can do: which engine samples, and which tuning flags have an effect."""
 
 import os
+import re
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -20,7 +22,7 @@ def uses_sglang(
     opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool = False
 ) -> bool:
     inexact = install.why_inexact(base.config, opts.prompt_max_len + opts.generate_max_len, has_images)
-    bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
+    bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" or opts.engine_url else ""
     if opts.engine_url:
         if settings.rewrites_base:
             raise RunError(
@@ -52,10 +54,25 @@ def _why_not_sglang(base: Base) -> str:
     return install.why_unavailable(base.config, _on_gpu())
 
 
-def tune_for_device(opts: Options) -> None:
+@contextmanager
+def tuned_for_device(opts: Options) -> Iterator[None]:
+    """torch's choice of CUDA kernels for a run. Afterwards it is as it was."""
     check_gpu_is_usable()
-    # cuDNN plans its attention again for each new shape, and ours never repeat. torch's next choice is FlashAttention.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    _name_idle_flags(opts)
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    with ExitStack() as stack:
+        # cuDNN plans its attention again for each new shape, and ours never repeat. The next choice is FlashAttention.
+        stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
+        # A vision tower's fp32 convolution would round its inputs to 10 bits.
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = False
+        # A product of inner size 1, as in a first decoding step, would go to Triton, which needs a C compiler.
+        stack.enter_context(torch.backends.python_native.operations_disabled("bmm"))
+        yield
+
+
+def _name_idle_flags(opts: Options) -> None:
     own_sglang = opts.engine_type == "sglang" and not opts.engine_url
     has_flash = _on_gpu() and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= _AMPERE
     idle = {
@@ -70,9 +87,12 @@ def tune_for_device(opts: Options) -> None:
 
 
 def check_gpu_is_usable() -> None:
-    """Stop where the machine has a GPU that torch cannot use, and would train on the CPU in silence."""
+    """Stop where the machine has a GPU that torch cannot use. The run would crash, or take the CPU in silence."""
+    if _on_gpu():
+        _check_kernels()
+        return
     hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if _on_gpu() or hidden_on_purpose or not (gpus := nvidia_gpus()):
+    if hidden_on_purpose or not (gpus := nvidia_gpus()):
         return
     if torch.version.cuda is None:
         cause = f"torch {torch.__version__} was built without CUDA"
@@ -86,6 +106,19 @@ def check_gpu_is_usable() -> None:
         f"nvidia-smi sees a GPU ({gpus[0]}) that torch cannot use: {cause.rstrip('.')}. Install a torch that fits "
         "the driver (see docs/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
     )
+
+
+def _check_kernels() -> None:
+    major, minor = torch.cuda.get_device_capability(ranks.device())
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    # A binary (sm) serves the later cards of its own generation, and PTX (compute) serves all later cards.
+    fits = [int(code) <= 10 * major + minor and (kind == "compute" or int(code) // 10 == major) for kind, code in built]
+    if built and not any(fits):
+        raise RunError(
+            f"torch {torch.__version__} has no kernels for this GPU (sm_{major}{minor}), only for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Install a build of torch that has them "
+            "(https://pytorch.org/get-started/locally/), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
 
 
 def nvidia_gpus() -> list[str]:

@@ -6,7 +6,9 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ _TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_
 _MEMORY_SHARE = 0.4
 _FEWEST_RUNNING = 128  # an evaluation sends more replies than a small step
 _MOST_RUNNING = 512  # the largest batch that SGLang itself captures a CUDA graph for, on any GPU
-_HOPPER = 9
+_HOPPER, _BLACKWELL = 9, 10
 
 
 def command(base: Base, opts: Options) -> list[str]:
@@ -56,15 +58,24 @@ def _gpu_flags(base: Base, opts: Options) -> list[str]:
     words = ["--base-gpu-id", str(ranks.local_rank())]
     words += ["--mem-fraction-static", str(opts.engine_mem_util or _MEMORY_SHARE)]
     words += ["--max-running-requests", str(_running_requests(opts))]
+    text = base.config.get_text_config()
     if opts.enable_engine_sleep:
         words += ["--enable-memory-saver"]
-    if getattr(base.config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        if getattr(text, "hidden_size_per_layer_input", 0):
+            # Gemma 4's two scales for these inputs are neither weights nor buffers there: no sync restores them.
+            words += ["--enable-weights-cpu-backup"]
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
         words += ["--chunked-prefill-size", "-1"]  # Gemma 4's image tokens must all see each other
     if not _has_nvcc():
-        notice("No nvcc was found, so SGLang does without FlashInfer, which compiles with it. CUDA_HOME can name one.")
+        notice(
+            "No nvcc of CUDA {}.{} or newer was found, so SGLang does without FlashInfer, which compiles with it. "
+            "CUDA_HOME can name one.".format(*_oldest_nvcc())
+        )
         words += ["--sampling-backend", "pytorch"]
         if torch.cuda.get_device_capability()[0] != _HOPPER:  # there it picks FlashAttention 3, which comes compiled
             words += ["--attention-backend", "triton"]
+        elif base.config.model_type.startswith("qwen3_vl"):  # but for this family it would decode with FlashInfer
+            words += ["--attention-backend", "fa3"]
     return words
 
 
@@ -76,11 +87,18 @@ def _running_requests(opts: Options) -> int:
 
 
 def _has_nvcc() -> bool:
-    """Whether there is a system toolkit. SGLang's own kernels make do with the nvcc that pip brings."""
+    """Whether the system's toolkit, found as SGLang finds it, can build its kernels."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if home:
-        return Path(home, "bin/nvcc").exists()
-    return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    with suppress(OSError, subprocess.SubprocessError):
+        if release := re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True)):
+            return (int(release[1]), int(release[2])) >= _oldest_nvcc()
+    return False
+
+
+def _oldest_nvcc() -> tuple[int, int]:
+    """The first that knows both C++20 and this GPU."""
+    return (12, 8) if torch.cuda.get_device_capability()[0] >= _BLACKWELL else (12, 0)
 
 
 def environment() -> dict[str, str]:
@@ -92,15 +110,19 @@ def environment() -> dict[str, str]:
     env["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     if ranks.device().type == "cuda":
         # The memory saver is preloaded and needs libcudart before torch has loaded pip's copy.
-        _append(env, "LD_LIBRARY_PATH", _pip_cuda_libraries())
+        _append(env, "LD_LIBRARY_PATH", sorted({str(file.parent) for file in _from_pip("lib/libcudart.so*")}))
         _append(env, "PATH", [str(Path(sys.executable).parent)])  # for ninja, where the venv is not activated
+        # SGLang's own kernels make do with the nvcc that pip brings, but it prefers the system's, however old.
+        if not _has_nvcc() and (compilers := _from_pip("bin/nvcc")):
+            env["CUDA_HOME"] = str(compilers[-1].parents[1])
     return env
 
 
-def _pip_cuda_libraries() -> list[str]:
+def _from_pip(pattern: str) -> list[Path]:
+    """Files of NVIDIA's wheels."""
     spec = importlib.util.find_spec("nvidia")
     roots = spec.submodule_search_locations if spec else None
-    return sorted({str(file.parent) for root in roots or () for file in Path(root).glob("*/lib/libcudart.so*")})
+    return sorted(file for root in roots or () for file in Path(root).glob(f"*/{pattern}"))
 
 
 def _append(env: dict[str, str], name: str, folders: list[str]) -> None:
