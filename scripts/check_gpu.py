@@ -31,6 +31,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the runs under way are ended too
     sys.path.insert(0, str(ROOT))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    sys.modules["fla"] = None  # type: ignore[assignment]  # transformers would hand it the oracle's CPU tensors
     if args.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -39,14 +39,17 @@ if any(word.endswith("jobs.json") for word in sys.orig_argv) and "torch.distribu
             raise RuntimeError("no kernel for this")
         backward(self, batch, loss * (1 if self._opts.teacher else 1.01), logged)
     trainer.Trainer.backward = broken
+    from _lora_grpo.layers import attention
+    attention._with_sink_key = None
 sys.modules["sglang"] = None
 """
 
 
-def test_a_wrong_gradient_and_a_crash_fail_and_the_rest_goes_on(tmp_path):
-    names = ["text/fp32", "gradient_checkpointing", "teacher", "sglang/merged"]
+def test_a_wrong_gradient_a_crash_and_the_plain_path_fail_and_the_rest_goes_on(tmp_path):
+    names = ["text/fp32", "gradient_checkpointing", "teacher", "gpt_oss/fp32", "sglang/merged"]
     status, checks = check_gpu(tmp_path, "--device", "cpu", "--only", *names, site=BROKEN)
-    assert status == 1 and [checks[name][0] for name in names] == ["FAILED", "FAILED", "ok", "skipped"]
+    assert status == 1 and [checks[name][0] for name in names] == ["FAILED", "FAILED", "ok", "FAILED", "skipped"]
+    assert "the shared path failed" in checks["gpt_oss/fp32"][1]
     assert "gradient: off by 1.0e-02" in checks["text/fp32"][1] and "not installed" in checks["sglang/merged"][1]
     assert checks["gradient_checkpointing"][1] == "RuntimeError: no kernel for this"
     assert "Traceback" in report(tmp_path) and "torch 2." in report(tmp_path)

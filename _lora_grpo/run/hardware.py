@@ -68,7 +68,7 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
         stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         cudnn.allow_tf32 = False
         # A product of inner size 1, as in a first decoding step, would go to Triton, which needs a C compiler.
-        stack.enter_context(torch.backends.python_native.operations_disabled("bmm"))
+        stack.enter_context(torch.backends.python_native.operations_disabled("bmm"))  # type: ignore[attr-defined]
         yield
 
 

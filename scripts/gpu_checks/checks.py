@@ -15,6 +15,8 @@ _SMALL = (
 _GRADIENT = "--max_steps 1 --actor_learning_rate 0 --init_lora_weights false --max_norm 1e9 --temperature 0.7"
 _LEARN = "--max_steps 3 --actor_learning_rate 1e-2"
 _EPISODES = "--environment {task}:ThreeTurns --generate_max_len 160"
+_BEGINNING = f"--system_prompt {','.join(map(str, range(103)))} --micro_train_tokens 4096"  # 301 tokens, in one pass
+_CREEP = "--max_steps 3 --actor_learning_rate 1e-6"
 _FAMILIES = ("gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
 _SERVED_AS_ADAPTER = {  # what SGLang takes as an adapter, where that is not every layer
     "gpt_oss": "q_proj k_proj v_proj o_proj",
@@ -69,16 +71,20 @@ def _gradient(name: str, family: str, flags: str = "", dtype: str = "fp32", rank
 
 
 def _one_rank(device: str) -> list[Check]:
+    long = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 2 --generate_max_len 300 --gradient_checkpointing"
+    many = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 40"  # too many for each to get a copy of the keys
     checks = [
         _gradient("text/fp32", "qwen2"),
         _gradient("text/bf16", "qwen2", dtype="bf16"),
         _gradient("vision/fp32", "qwen2_5_vl"),
         _gradient("vision/bf16", "qwen2_5_vl", dtype="bf16"),
         _gradient("gradient_checkpointing", "qwen2", "--gradient_checkpointing"),
-        _gradient("flash_attn", "qwen3", "--flash_attn --gradient_checkpointing", "bf16"),
+        Check("long_replies", inputs.LONG_WINDED, oracle.long_replies, [long], "bf16", slow=device == "cpu"),
+        Check("many_replies", "qwen2", oracle.gradient, [many], "bf16", slow=device == "cpu"),
         _gradient("teacher", "qwen2", "--teacher {teacher}"),
         Check("episodes", "qwen2", oracle.episodes, [f"{_GRADIENT} {_EPISODES}"]),
-        Check("builtin/merged", "qwen2", oracle.follows, [_LEARN], "bf16"),
+        Check("builtin/merged", "qwen2", oracle.follows, [f"{_LEARN} --sync_method merged"], "bf16"),
+        Check("builtin/small_steps", "qwen2", oracle.kept, [f"{_CREEP} --sync_method merged"], "bf16"),
         Check("builtin/ahead", "qwen2", oracle.follows, [f"{_LEARN} --max_staleness 1"], "bf16"),
         Check("adam_offload", "qwen2", oracle.same_adapter, [_LEARN, f"{_LEARN} --adam_offload"]),
         _resume("resume", ranks=1),
@@ -93,7 +99,7 @@ def _one_rank(device: str) -> list[Check]:
 def _two_ranks() -> list[Check]:
     return [
         _gradient("two_ranks/text", "qwen2", ranks=2),
-        _gradient("two_ranks/vision", "qwen2_5_vl", "--gradient_checkpointing --flash_attn", "bf16", ranks=2),
+        _gradient("two_ranks/vision", "qwen2_5_vl", "--gradient_checkpointing", "bf16", ranks=2),
         _gradient("two_ranks/experts", "qwen3_moe", ranks=2),
         _resume("two_ranks/resume", ranks=2),
     ]
@@ -116,7 +122,7 @@ def _sglang(device: str) -> list[Check]:
     episodes = f"{_GRADIENT} {_EPISODES} --sync_method adapter"
     checks = [
         served("adapter", "qwen2_5_vl", "--sync_method adapter"),
-        served("ahead", "qwen2_5_vl", "--max_staleness 1"),
+        served("ahead", "qwen2_5_vl", "--sync_method adapter --max_staleness 1"),
         Check("sglang/episodes", "qwen2_5_vl", oracle.episodes, [episodes], dtype, engine="sglang"),
         served("merged", "qwen2_5_vl", "--sync_method merged"),
         served("checkpoint", "qwen2_5_vl", "--sync_method checkpoint"),

@@ -13,6 +13,7 @@ from safetensors.torch import load, save
 from _lora_grpo import tiny
 from _lora_grpo.sglang import naming
 
+LONG_WINDED = "long_winded"  # Qwen3 with a real model's heads of 128, whose replies never stop
 _WIDENING = 4  # from heads of 16 to heads of 64, the narrowest that SGLang's fastest kernels take
 _WIDTHS = ("hidden_size", "intermediate_size", "head_dim", "hidden_size_per_layer_input")
 _QUESTIONS = [("is <image> like <image>?", ["0.png", "1.png"]), ("no picture here", []), ("what is it?", ["2.png"])]
@@ -22,9 +23,22 @@ _QUESTIONS = [("is <image> like <image>?", ["0.png", "1.png"]), ("no picture her
 def model(family: str, folder: Path, wide: bool = False, seed: int = 0) -> Path:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    path = tiny.build(family, folder / f"{family}_{seed}{'_wide' if wide else ''}", seed)
+    path = folder / f"{family}_{seed}{'_wide' if wide else ''}"
+    if family == LONG_WINDED:
+        return _long_winded(path, seed)
+    tiny.build(family, path, seed)
     if wide:
         _remake_for_sglang(family, path, seed)
+    return path
+
+
+def _long_winded(path: Path, seed: int) -> Path:
+    """Its stop token lies just beyond its vocabulary."""
+    stop = tiny.BOS + len(tiny.SPECIAL) - 1
+    sizes = dict(vocab_size=stop, head_dim=128, num_attention_heads=2, num_key_value_heads=1)
+    tiny.save(transformers.Qwen3Config(**tiny.TEXT | sizes), path, seed)
+    transformers.AutoTokenizer.from_pretrained(path, eos_token=tiny.SPECIAL[-1]).save_pretrained(path)
+    transformers.GenerationConfig(eos_token_id=stop).save_pretrained(path)
     return path
 
 

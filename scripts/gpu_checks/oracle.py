@@ -20,6 +20,7 @@ import lora
 
 _FP32_ERROR = 1e-4
 _BF16_ERRORS = 3  # times plain PEFT's own
+_LEAST_KEPT = 0.9
 _REPEAT_ERROR = 0.01  # of what was learned: a GPU adds in no fixed order, and Adam enlarges that in small gradients
 
 
@@ -95,6 +96,20 @@ def episodes(run: Run) -> str:
     if not any(0 in reply["mask"] for reply in run.replies(1)):
         raise Mismatch("no episode had a second turn")
     return gradient(run)
+
+
+def long_replies(run: Run) -> str:
+    if min(len(reply["response_ids"]) for reply in run.replies(1)) < run.options["generate_max_len"]:
+        raise Mismatch("a reply stopped short of its full length")
+    return gradient(run)
+
+
+def kept(run: Run) -> str:
+    """Steps far below the spacing of bf16 numbers still reach the engine."""
+    least = min(line["sync/kept"] for line in _lines(run.folder / "metrics.jsonl") if "sync/kept" in line)
+    if not least > _LEAST_KEPT:
+        raise Mismatch(f"a merge kept only {least:.2f} of the adapter's change")
+    return f"sync/kept {least:.2f}"
 
 
 @torch.no_grad()

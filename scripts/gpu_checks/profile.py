@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,6 @@ class RandomBase(models.Base):
 
 def _ours(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
     ranks.start()
-    hardware.tune_for_device(opts)
     trainer = Trainer(policy_model.load_policy(base, lora.Settings(_RANK), gradient_checkpointing=True), opts)
     ids = work.ids().tolist()
     prompt_ids = ids[0][: work.prompt_tokens]
@@ -140,13 +140,15 @@ def _plain(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
 
 def _measure(prepare: Callable[..., Callable[[], Any]], work: Work, base: Any, opts: Any) -> tuple[float, float]:
     """Seconds for a pass, and the peak in bytes: of torch's GPU memory, or of the whole process on a CPU."""
-    train = prepare(work, RandomBase(**vars(base)), opts)
-    gc.collect()
-    if not torch.cuda.is_available():
+    with hardware.tuned_for_device(opts) if prepare is _ours else nullcontext():
+        train = prepare(work, RandomBase(**vars(base)), opts)
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
         seconds = _best_seconds(train)
-        return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    torch.cuda.reset_peak_memory_stats()
-    return _best_seconds(train), torch.cuda.max_memory_allocated()
+    if torch.cuda.is_available():
+        return seconds, torch.cuda.max_memory_allocated()
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _matmul_rate(dtype: torch.dtype) -> float:

@@ -17,7 +17,7 @@ from gpu_checks.checks import Check
 from gpu_checks.report import Report
 
 _ROOT = Path(__file__).parents[2]
-_SECONDS = {"builtin": 300, "sglang": 900}  # for one check; SGLang compiles kernels at its first start
+_SECONDS, _SECONDS_TO_COMPILE = 90, 900  # for one check
 _LOG_LINES = 150
 
 
@@ -42,22 +42,23 @@ def _run_until_one_breaks(checks: list[Check], root: Path, report: Report) -> li
     folder = Path(tempfile.mkdtemp(dir=root))
     jobs, log = folder / "jobs.json", folder / "log"
     jobs.write_text(json.dumps([line for check in checks for line in check.command_lines(root)]))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={checks[0].ranks}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))}
     with log.open("w") as file:
-        command = [*torchrun, "-m", "scripts.gpu_checks.worker", str(jobs)]
+        command = [*torchrun, f"--nproc-per-node={checks[0].ranks}", "-m", "scripts.gpu_checks.worker", str(jobs)]
         worker = subprocess.Popen(command, cwd=_ROOT, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
     try:
         runs = 0
         for number, check in enumerate(checks):
             runs += len(check.runs)
-            if _wait_for(folder / f"done{runs - 1}", worker, _SECONDS[check.engine]):
+            seconds = _SECONDS_TO_COMPILE if _compiles(check, is_first=number == 0) else _SECONDS
+            if _wait_for(folder / f"done{runs - 1}", worker, seconds):
                 _judge(check, root, report)
                 continue
             output = log.read_text(errors="replace")
             output = output[max(0, output.rfind("=== train_colocate.py")) :]
             output = re.split(r"(?m)^.*torch/distributed/elastic/", output)[0]  # torchrun's own report adds nothing
-            cause = f"not done after {_SECONDS[check.engine]} s" if worker.poll() is None else _cause(output)
+            cause = f"not done after {seconds} s" if worker.poll() is None else _cause(output)
             report.failed(check.name, cause, _shortened(output))
             left = checks[number + 1 :]
             if "did not start" not in cause:
@@ -69,6 +70,11 @@ def _run_until_one_breaks(checks: list[Check], root: Path, report: Report) -> li
     finally:
         worker.terminate()  # torchrun ends its ranks, and their servers end with them
         worker.wait()
+
+
+def _compiles(check: Check, is_first: bool) -> bool:
+    """SGLang builds kernels as its server starts, and flash-linear-attention at its first call."""
+    return (check.engine == "sglang" and is_first) or (check.family.startswith("qwen3_5") and check.dtype == "bf16")
 
 
 def _wait_for(mark: Path, worker: subprocess.Popen[bytes], seconds: float) -> bool:

@@ -16,9 +16,10 @@ import cli
 import ranks
 import sglang_engine
 import train_colocate
+from _lora_grpo.layers import proof
 from _lora_grpo.sglang import launch
 from _lora_grpo.sglang.process import OwnServer
-from errors import reported_once
+from errors import RunError, reported_once
 
 
 class SharedServer(OwnServer):
@@ -43,7 +44,7 @@ def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(cli.parse, command_lines) if opts.sync_method == "adapter"]
     servers: list[SharedServer] = []
-    flags = launch.flags
+    flags, why_not = launch.flags, proof.why_not
 
     def shared_server(*args: Any) -> SharedServer:
         if not servers:
@@ -53,7 +54,17 @@ def main(jobs: Path) -> None:
     def flags_for_every_run(base: Any, opts: Any) -> list[str]:
         return flags(base, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
 
-    with patch.object(sglang_engine, "OwnServer", shared_server), patch.object(launch, "flags", flags_for_every_run):
+    def shared_path_or_stop(*args: Any) -> str:
+        """Every family here shares prompts. The plain path would give the right numbers, and hide that it cannot."""
+        if reason := why_not(*args):
+            raise RunError(f"the shared path failed: {reason}")
+        return ""
+
+    with (
+        patch.object(sglang_engine, "OwnServer", shared_server),
+        patch.object(launch, "flags", flags_for_every_run),
+        patch.object(proof, "why_not", shared_path_or_stop),
+    ):
         for number, command_line in enumerate(command_lines):
             gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
             print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
