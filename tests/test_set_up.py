@@ -29,7 +29,7 @@ def wheel(folder, name, version):
 class Clone:
     def __init__(self, root):
         self.root = root
-        for folder in ("scripts", "examples", "_lora_grpo", "sglang_cpu", "wheels", "site"):
+        for folder in ("scripts", "examples", "_lora_grpo", "sglang_cpu", "wheels", "site", "bin"):
             (root / folder).mkdir()
         for script in (*LAUNCHERS, ROOT / "scripts/_venv.sh"):
             shutil.copy(script, root / script.relative_to(ROOT))
@@ -41,16 +41,21 @@ class Clone:
             wheel(root / "wheels", name, version)
         shutil.copy(PIP, root / "wheels")
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / "system"], check=True)
-        self.env = {"PATH": f"{root}/system/bin:/usr/bin:/bin", "PYTHONPATH": f"{root}/site", "CXX": "true"}
+        self.env = {"PATH": f"{root}/bin:/usr/bin:/bin", "PYTHONPATH": f"{root}/site", "CXX": "true"}
         self.env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{root}/wheels"}
         self.env |= {"PIP_NO_COMPILE": "0", "PIP_NO_CACHE_DIR": "1", "GET_PIP_URL": f"file://{root}/get-pip.py"}
         self.env |= {"ENGINE_URLS": "unused"}
         self.system_packages = next(root.glob("system/lib/*/site-packages"))
+        # A wrapper, as pyenv's is. A bare Python would look itself up on the PATH, and so find .venv in any case.
+        self.command("python3", f'exec {root}/system/bin/python3 "$@"')
         self.card("")
 
+    def command(self, name, line):
+        (self.root / "bin" / name).write_text(f"#!/bin/sh\n{line}\n")
+        (self.root / "bin" / name).chmod(0o755)
+
     def card(self, capability):
-        (self.root / "system/bin/nvidia-smi").write_text(f"#!/bin/sh\necho {capability}\n")
-        (self.root / "system/bin/nvidia-smi").chmod(0o755)
+        self.command("nvidia-smi", f"echo {capability}")
 
     def run(self, script="scripts/quickstart.sh", status=0):
         result = subprocess.run([self.root / script], cwd=self.root, env=self.env, capture_output=True, text=True)
