@@ -38,14 +38,19 @@ class Reply:
     finished: bool  # its last turn ended with a stop token or a stop string, and nothing was cut off
     text: str = ""
     rewards: dict[str, float] = field(default_factory=dict)
-    reward: float = 0.0
+    reward: float | None = 0.0  # None if it failed: then it has no part in its group's baseline, and no gradient
     advantage: float = 0.0
     mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
     token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
     teacher_logprobs: list[float] = field(default_factory=list)  # likewise, with --teacher
     messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
     turns: int = 1
+    turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
     tool_errors: int = 0
+    tool_lists: dict[int, list[Any]] = field(default_factory=dict)  # results that were lists, by place in `messages`
+    overflowed: bool = False  # it was cut off since the world's answer did not fit
+    failure: str = ""  # why a reward or the environment failed on it
+    tracebacks: dict[str, str] = field(default_factory=dict)  # of the user's code, by the kind of fault
 
     def __post_init__(self) -> None:
         if all(self.mask):
@@ -55,6 +60,12 @@ class Reply:
     def length(self) -> int:
         """How many tokens the policy wrote."""
         return len(self.ids) - (len(self.mask) - sum(self.mask))  # `sum` is several times faster than `count`
+
+    def fail(self, why: str, traceback: str = "") -> None:
+        """The first reason stands."""
+        if not self.failure:
+            self.reward, self.failure = None, why
+            self.tracebacks["failure"] = f"{why}\n{traceback}".strip()
 
     def written(self, values: Sequence[Any]) -> list[Any]:
         """Of one value for each token, those at the tokens that the policy wrote."""
@@ -93,7 +104,7 @@ class Group:
 
     @property
     def tied(self) -> bool:
-        return len({reply.reward for reply in self.replies}) == 1
+        return len({reply.reward for reply in self.replies} - {None}) <= 1
 
 
 @dataclass(eq=False)

@@ -3,19 +3,19 @@
 A reward is `score(response, answer, row)`. One that was written for TRL or verl is called as it would be there.
 """
 
-import math
+import asyncio
 import re
 import statistics
-import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import answers
-from _lora_grpo.scoring import conventions, usercode
-from _lora_grpo.scoring.conventions import Call, Progress, Scorer
+from _lora_grpo.scoring import conventions
+from _lora_grpo.scoring.conventions import Progress, Scorer, Scores
+from _lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
 from engine import Reply
 from errors import RunError
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
+Spec = Code | tuple[Code, float]  # NAME[=WEIGHT], FILE.py:FUNCTION[=WEIGHT], a function, or a function and its weight
 
 _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 _GRADING_THREADS = 8  # more than the grader has processes, so that a slow formula holds no plain number up
@@ -58,27 +59,24 @@ def overlong(tokens: int, max_tokens: int, buffer: int) -> float:
 
 
 def weigh(replies: Sequence[Reply], weights: Mapping[str, float]) -> None:
-    """Set each `reward` of a group to the weighted sum of the rewards that apply to it.
+    """Set each `reward` of a group to the weighted sum of its rewards. One that failed keeps its None.
 
-    A reply to which none applies takes the mean of the others, so that it is neither favoured nor blamed.
+    Where a reward does not apply, a reply gets the group's mean of it, so that it is neither favoured nor blamed.
     """
-    scored, unscored = [], []
-    for reply in replies:
-        applying = [name for name in weights if name in reply.rewards]
-        reply.reward = float(sum(weights[name] * reply.rewards[name] for name in applying))
-        if any(weights[name] for name in applying):
-            scored.append(reply.reward)
-        else:
-            unscored.append(reply)
-    for reply in unscored:
-        reply.reward = statistics.mean(scored) if scored else 0.0  # exact, so that a tied group stays tied
+    scored = [reply for reply in replies if not reply.failure]
+    means = {}
+    for name in weights:
+        values = [reply.rewards[name] for reply in scored if name in reply.rewards]
+        means[name] = statistics.mean(values) if values else 0.0  # exact, so that a tied group stays tied
+    for reply in scored:
+        reply.reward = float(sum(weight * reply.rewards.get(name, means[name]) for name, weight in weights.items()))
 
 
 class Rewards:
-    """The rewards that `NAME[=WEIGHT]` specs name, loaded once, and the threads that call them."""
+    """The rewards that the specs name, loaded once. The user's own run in another process; leave with `close`."""
 
     def __init__(
-        self, specs: Sequence[str], brevity_chars: int = 200, workers: int = 32, timeout: float = 600.0
+        self, specs: Sequence[Spec], brevity_chars: int = 200, workers: int = 32, timeout: float = 600.0
     ) -> None:
         self.weights: dict[str, float] = {}
         self.progress = Progress()  # TRL's rewards may read it
@@ -88,56 +86,73 @@ class Rewards:
             "brevity": partial(brevity, chars=brevity_chars),
         }
         self._own: dict[str, Scorer] = {}
-        self._own_workers = usercode.Workers(workers, timeout)
-        self._built_in_workers = usercode.Workers(min(workers, _GRADING_THREADS), math.inf)  # they limit themselves
-        for spec in specs:
-            name, weight = _split_weight(spec)
-            if name not in (*self._built_in, "environment"):
-                name = self._load(name)
-            if name in self.weights:
-                raise RunError(f"--rewards names {name} twice")
-            self.weights[name] = weight
+        self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
+        self._workers = Workers(workers, timeout)
+        try:
+            for code, weight in map(_with_weight, specs):
+                is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
+                name = name_of(code) if is_ours else self._load(code)
+                if name in self.weights:
+                    raise RunError(f"--rewards names {name} twice")
+                self.weights[name] = weight
+        except BaseException:
+            self.close()
+            raise
 
-    def _load(self, spec: str) -> str:
+    def _load(self, code: Code) -> str:
         """Load a user's function, and return the name that it is logged under."""
-        file, _, name = spec.rpartition(":")
-        if not file.endswith(".py"):
-            raise RunError(f"--rewards {spec}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
-        function = usercode.load(spec, "--rewards")
-        if name in (*self._built_in, *self._own, "environment", "overlong", "std"):  # their tags are taken
-            name = f"{Path(file).stem}_{name}"
-        self._own[name] = conventions.scorer(name, function)
+        file, name = code.rpartition(":")[0] if isinstance(code, str) else "", name_of(code)
+        if isinstance(code, str) and not file.endswith(".py"):
+            raise RunError(f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
+        scorer = self._workers.ask(f"--rewards: {name}", conventions.describe, self._workers.load(code, "--rewards"))
+        if name in (*self._built_in, *self._own, "environment", "overlong", "std", "failures"):  # their tags are taken
+            name = f"{Path(file).stem}_{name}" if file else f"{name}_{len(self.weights) + 1}"
+        self._own[name] = scorer
         return name
 
-    def score_group(
-        self, prompt: "Prompt", replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Any] = ()
-    ) -> Future[None]:
-        """Start to fill in the `rewards` of replies that have their `text`. It does not block.
+    async def score_group(
+        self, prompt: "Prompt", replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Kept] = ()
+    ) -> None:
+        """Fill in the `rewards` of replies that have their `text`, or fail them.
 
         A reward that does not apply to a reply is left out of them, and a part of a dict is `<name>/<part>`.
         """
-        calls: list[Call] = []
+        environments = [one for one, reply in zip(environments, replies, strict=False) if not reply.failure]
+        replies = [reply for reply in replies if not reply.failure]
+        calls = []
         for name in names:
-            if name in self._own:
-                calls += self._own[name].calls(prompt, replies, self.progress, environments)
-            elif name != "environment":  # the episode has filled that one in
-                calls += [self._built_in_call(name, prompt, reply) for reply in replies]
-        futures = []
-        for call in calls:
-            workers = self._own_workers if call.name in self._own else self._built_in_workers
-            futures.append(
-                workers.submit(f"reward {call.name}", prompt.where, call.function, *call.args, **call.kwargs)
-            )
+            if name in self._built_in:
+                calls += [(name, [reply], self._call_built_in(name, prompt, reply)) for reply in replies]
+            elif name in self._own and self._own[name].takes_groups:
+                calls += [(name, replies, self._call_on_group(name, prompt, replies, environments))] if replies else []
+            elif name in self._own:
+                calls += [(name, [reply], self._call_on_reply(name, prompt, reply)) for reply in replies]
+        outcomes = await asyncio.gather(*(call for _, _, call in calls), return_exceptions=True)
+        for (name, scored, _), outcome in zip(calls, outcomes, strict=True):
+            for place, reply in enumerate(scored):
+                if isinstance(outcome, Failed):
+                    reply.fail(str(outcome), outcome.traceback)
+                elif isinstance(outcome, BaseException):
+                    raise outcome
+                else:
+                    reply.rewards |= {name + part: value for part, value in outcome[place].items()}
 
-        def record() -> None:
-            for call, future in zip(calls, futures, strict=True):
-                call.record(future.result(), prompt.where)
+    async def _call_on_reply(self, name: str, prompt: "Prompt", reply: Reply) -> list[Scores]:
+        arguments = self._own[name].for_reply(prompt, reply)
+        return await self._workers.call(f"reward {name}", prompt.where, conventions.score_reply, *arguments)
 
-        return _after(futures, record)
+    async def _call_on_group(
+        self, name: str, prompt: "Prompt", replies: Sequence[Reply], environments: Sequence[Kept]
+    ) -> list[Scores]:
+        arguments = self._own[name].for_group(prompt, replies, self.progress, [one.key for one in environments])
+        return await self._workers.call(
+            f"reward {name}", prompt.where, conventions.score_group, *arguments, needs=environments
+        )
 
-    def _built_in_call(self, name: str, prompt: "Prompt", reply: Reply) -> Call:
+    async def _call_built_in(self, name: str, prompt: "Prompt", reply: Reply) -> list[Scores]:
         golds = prompt.alternatives or (prompt.answer,)
-        return Call(name, [reply], self._best, (name, reply.text, golds, prompt.row, prompt.text, reply.finished))
+        grading = self._graders.submit(self._best, name, reply.text, golds, prompt.row, prompt.text, reply.finished)
+        return [{"": await asyncio.wrap_future(grading)}]
 
     def _best(self, name: str, response: str, golds: Sequence[str], row: Row, prompt: str, finished: bool) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
@@ -149,47 +164,20 @@ class Rewards:
         return max(self._built_in[name](response, gold, row) for gold in golds)
 
     def close(self) -> None:
-        self._own_workers.close()
-        self._built_in_workers.close()
-
-    def score(
-        self, name: str, response: str, answer: str, row: Row, *, where: str, prompt: str = "", finished: bool = True
-    ) -> float:
-        """One reward of one reply, waited for; 0 where it does not apply."""
-        reply = Reply([], [], finished, response)
-        self.score_group(conventions.bare_prompt(where, prompt, answer, row), [reply], [name]).result()
-        return reply.rewards.get(name, 0.0)
+        self._graders.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
 
 
-def _split_weight(spec: str) -> tuple[str, float]:
+def _with_weight(spec: Spec) -> tuple[Code, float]:
+    if isinstance(spec, tuple | list):
+        if len(spec) != 2 or not conventions.is_number(spec[1]):
+            raise RunError(f"--rewards: {spec!r} must be a function and its weight")
+        return spec[0], float(spec[1])
+    if not isinstance(spec, str):
+        return spec, 1.0
     name, equals, weight = spec.rpartition("=")
     if not equals or ":" in weight:  # an = within the path of a file
         return spec, 1.0
     if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)?", weight):
         raise RunError(f"--rewards {spec}: the weight after = must be a number")
     return name, float(weight)
-
-
-def _after(futures: Collection[Future[Any]], then: Callable[[], None]) -> Future[None]:
-    """Call `then` when all futures are done. The first of them to fail fails the result at once."""
-    done: Future[None] = Future()
-    left, lock = set(futures), threading.RLock()
-
-    def one_ended(future: Future[Any]) -> None:
-        with lock:
-            left.discard(future)
-            if done.done():
-                return
-            try:
-                future.result()
-                if not left:
-                    then()
-                    done.set_result(None)
-            except Exception as error:
-                done.set_exception(error)
-
-    for future in futures:
-        future.add_done_callback(one_ended)
-    if not futures:
-        done.set_result(None)
-    return done

@@ -7,18 +7,18 @@ plain synchronous loop. Only the main thread talks to other ranks.
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from collections import Counter, deque
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-import grpo
 import ranks
 import rewards
+from _lora_grpo import loop
 from _lora_grpo.run.rollout_report import Report
 from engine import Engine, Group, Reply, Request, Sampling
 from errors import RunError
@@ -30,14 +30,17 @@ from rewards import Rewards
 if TYPE_CHECKING:
     from episodes import Episodes
 
+_SPARE = 2  # failures that an evaluation, or a few further groups, may have however small it is
+
 
 @dataclass
 class Batch:
-    """Groups on their way. `mine` maps a place in the batch to its request, and to when that was scored."""
+    """Groups on their way. `mine` has this rank's, each of which comes with its place in the batch."""
 
     rows: list[int]
-    version: int
-    mine: dict[int, tuple[Request, Future[float]]] = field(default_factory=dict)
+    replies: int
+    may_fail: int  # of the replies
+    mine: list[Future[tuple[int, Group]]] = field(default_factory=list)
     began: float = field(default_factory=perf_counter)
     seconds: float = 0.0  # until the last score
     error: RunError | None = None  # on this rank
@@ -64,7 +67,9 @@ class Rollout:
         self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p)
         if not opts.ignore_eos:
             self._sampling = replace(self._sampling, stop_ids=base.stop_ids, stop_texts=tuple(opts.stop))
-        self._report = Report(opts, prompts.sources, has_tools=bool(episodes and episodes.schemas))
+        self._report = Report(
+            opts, prompts.sources, list(scorer.weights), has_tools=bool(episodes and episodes.schemas)
+        )
 
     def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
         """The groups of `step` with their rewards, the same on every rank; and their metrics."""
@@ -97,7 +102,7 @@ class Rollout:
         for ahead in range(step + len(self._queue), last + 1):
             rows = self._owed.popleft() if self._owed else self._order.take(self._opts.rollout_batch_size)
             if rows:
-                self._queue.append(self._start_training(rows, ahead, version))
+                self._queue.append(self._start_training(rows, ahead, version, spare=0))
 
     def _sample_in_place_of_ties(self, groups: list[Group], step: int, version: int) -> tuple[list[Group], float]:
         """DAPO's dynamic sampling: further groups until as many are untied as the step began with; and the seconds."""
@@ -108,19 +113,27 @@ class Rollout:
             rows = self._order.take(len(groups) - untied)
             if not rows:
                 break
-            batch = self._start_training(rows, (step, attempt), version)
+            batch = self._start_training(rows, (step, attempt), version, _SPARE)
             more += self.finish(batch)
             seconds += batch.seconds
         return more, seconds
 
-    def _start_training(self, rows: list[int], key: Any, version: int) -> Batch:
-        return self.start(self._prompts, rows, self._sampling, self._scorer.weights, key, version)
+    def _start_training(self, rows: list[int], key: Any, version: int, spare: int) -> Batch:
+        return self.start(self._prompts, rows, self._sampling, self._scorer.weights, key, version, spare)
 
     def start(
-        self, prompts: Prompts, rows: list[int], sampling: Sampling, parts: dict[str, float], key: Any, version: int
+        self,
+        prompts: Prompts,
+        rows: list[int],
+        sampling: Sampling,
+        parts: dict[str, float],
+        key: Any,
+        version: int,
+        spare: int = _SPARE,
     ) -> Batch:
         """Hand this rank's share of `rows` to the engine. `parts` weighs the rewards, and `key` varies the seeds."""
-        batch, seeds = Batch(rows, version), self._seeds(key, rows)
+        replies, seeds = len(rows) * sampling.n, self._seeds(key, rows)
+        batch = Batch(rows, replies, may_fail=max(replies // 4, spare))
         places = [place for place in range(len(rows)) if self._speakers[place % len(self._speakers)] == ranks.rank()]
         try:
             requests = [Request(prompts[rows[place]], seeds[place]) for place in places]
@@ -129,10 +142,13 @@ class Rollout:
         except RunError as error:
             batch.error = error
             return batch
-        for place, request in zip(places, requests, strict=True):
-            scored: Future[float] = Future()
-            batch.mine[place] = request, scored
-            request.replies.add_done_callback(partial(self._start_scoring, request, parts, scored))
+
+        async def scored(place: int, request: Request) -> tuple[int, Group]:
+            group = Group(request.prompt, await self._score(request, parts), version)
+            batch.seconds = perf_counter() - batch.began
+            return place, group
+
+        batch.mine = [loop.start(scored(place, request)) for place, request in zip(places, requests, strict=True)]
         self._engine.submit(requests, sampling)
         return batch
 
@@ -143,23 +159,52 @@ class Rollout:
             mine = self._wait_for(batch)
         except RunError as error:
             batch.error = error
-        everyone = ranks.gather((mine, batch.seconds, batch.error and str(batch.error)))
-        groups: dict[int, Group] = {}
-        for theirs, seconds, failure in everyone:
+        by_place: dict[int, Group] = {}
+        for theirs, seconds, failure in ranks.gather((mine, batch.seconds, batch.error and str(batch.error))):
             if failure:
                 raise RunError(failure) from batch.error
-            groups |= theirs
+            by_place |= theirs
             batch.seconds = max(batch.seconds, seconds)
-        return [groups[place] for place in range(len(batch.rows))]
+        groups = [by_place[place] for place in sorted(by_place)]
+        self._report.show_tracebacks(groups)
+        failures = [reply.failure for group in groups for reply in group.replies if reply.failure]
+        if len(failures) > batch.may_fail:
+            raise RunError(f"more than a quarter of {batch.replies} replies failed. The first: {failures[0]}")
+        if self._episodes:
+            self._episodes.count_unsuccessful(groups)
+        return groups
 
     def _wait_for(self, batch: Batch) -> dict[int, Group]:
-        """This rank's groups by their places. The first to fail ends the wait."""
-        for scored in as_completed(scored for _, scored in batch.mine.values()):
-            batch.seconds = max(batch.seconds, scored.result() - batch.began)
-        requests = {place: request for place, (request, _) in batch.mine.items()}
-        if self._episodes:
-            self._episodes.end(list(requests.values()))  # only now, since a reward may read an environment
-        return {place: Group(one.prompt, one.replies.result(), batch.version) for place, one in requests.items()}
+        """This rank's groups by their places. An error ends the wait, and so do too many failures."""
+        groups, failures = {}, 0
+        for scored in as_completed(batch.mine):
+            place, group = scored.result()
+            groups[place] = group
+            failures += sum(bool(reply.failure) for reply in group.replies)
+            if failures > batch.may_fail:
+                break
+        return groups
+
+    async def _score(self, request: Request, parts: dict[str, float]) -> list[Reply]:
+        """One group, as soon as it is sampled, while the engine goes on with the others."""
+        opts, episodes = self._opts, self._episodes
+        replies = await asyncio.shield(
+            asyncio.wrap_future(request.replies)
+        )  # the engine's future is not ours to cancel
+        if episodes:
+            await self._scorer.score_group(request.prompt, replies, parts, episodes.environments(request))
+            await episodes.end(request, replies)  # only now, since a reward may read an environment
+        else:
+            for reply in replies:
+                self._decode(reply)
+            await self._scorer.score_group(request.prompt, replies, parts)
+        rewards.weigh(replies, parts)
+        for reply in replies:
+            if opts.overlong_buffer and opts.overlong_buffer_len and reply.reward is not None:
+                penalty = rewards.overlong(reply.length, opts.generate_max_len, opts.overlong_buffer_len)
+                reply.rewards["overlong"] = penalty
+                reply.reward += penalty
+        return replies
 
     def _seeds(self, key: Any, rows: list[int]) -> list[int]:
         """One for each row. A small source may stand in a batch twice, and then gets other replies the second time."""
@@ -171,46 +216,8 @@ class Rollout:
             earlier[row] += 1
         return seeds
 
-    # The two callbacks below run as soon as one group is ready, while the engine goes on with the others.
-
-    def _start_scoring(
-        self, request: Request, parts: dict[str, float], scored: Future[float], sampled: Future[list[Reply]]
-    ) -> None:
-        try:
-            replies = sampled.result()
-            if not request.worlds:  # an episode has read its own turns
-                for reply in replies:
-                    self._decode(reply)
-            environments = self._episodes.environments(request) if self._episodes else ()
-            scoring = self._scorer.score_group(request.prompt, replies, list(parts), environments)
-        except Exception as error:
-            scored.set_exception(error)
-        else:
-            scoring.add_done_callback(partial(self._add_up, replies, parts, scored))
-
-    def _add_up(
-        self, replies: list[Reply], parts: dict[str, float], scored: Future[float], scoring: Future[Any]
-    ) -> None:
-        opts = self._opts
-        if error := scoring.exception():
-            scored.set_exception(error)
-            return
-        rewards.weigh(replies, parts)
-        if opts.overlong_buffer and opts.overlong_buffer_len:
-            for reply in replies:
-                penalty = rewards.overlong(reply.length, opts.generate_max_len, opts.overlong_buffer_len)
-                reply.rewards["overlong"] = penalty
-                reply.reward += penalty
-        scored.set_result(perf_counter())
-
     def _decode(self, reply: Reply) -> None:
         """Special tokens stay in the text, since some models' <think> is one."""
         said = [token for token in reply.ids if token not in self._base.stop_ids]
         reply.text = self._opts.reply_prefix + self._base.tokenizer.decode(said)
         reply.messages = [{"role": "assistant", "content": reply.text}]
-
-    def collect(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
-        """`sample`, with the advantages assigned."""
-        groups, metrics = self.sample(step, steps, version)
-        grpo.assign_advantages(groups, self._opts)
-        return groups, metrics

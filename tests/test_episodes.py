@@ -3,13 +3,13 @@
 import json
 import re
 import threading
+from contextlib import ExitStack
 from itertools import groupby
 from statistics import fmean, stdev
 
 import pytest
 import torch
 import transformers
-import worlds
 from support import (
     ONE_GRADIENT,
     REWARD,
@@ -25,9 +25,8 @@ from support import (
     write_lines,
 )
 from test_vision import picture_task, processor_output
-from worlds import THREE_TURNS, assert_plain_episodes, episode_gap, turns_of
+from worlds import GAMES, PEEK, THREE_TURNS, assert_plain_episodes, episode_gap, turns_of, watching
 
-from _lora_grpo.scoring import usercode
 from errors import RunError
 
 FAMILIES = ["llama", "qwen3_5", "gemma4", "lfm2"]
@@ -38,7 +37,7 @@ SYNCS = {
     "ahead": "--max_staleness 1 --max_steps 4",
 }
 RESUMED = (
-    f"{THREE_TURNS} --environment {worlds.__file__}:OftenTied --rewards environment=2 --dynamic_sampling "
+    f"{THREE_TURNS} --environment {GAMES}:OftenTied --rewards environment=2 --dynamic_sampling "
     "--eval_steps 1 --max_eval_samples 3"
 )
 
@@ -132,11 +131,17 @@ def test_kl_and_entropy_are_means_over_the_policys_tokens(llama, tmp_path):
     assert metrics(out)[1]["actor/entropy"] == pytest.approx(torch.cat(entropy).mean().item(), rel=1e-4)
 
 
-def user_code(folder, text):
-    """The file's path, and the list `seen` of the module that a run loads from it."""
-    file = folder / "mine.py"
-    file.write_text(f"import random, threading\nseen = []\ndef module_list(): return seen\n{text}")
-    return file, usercode.load(f"{file}:module_list", "")()
+@pytest.fixture
+def user_code(tmp_path):
+    """Write the user's file. Gives its path, and a function that evaluates an expression in it."""
+    with ExitStack() as stack:
+
+        def write(text):
+            file = tmp_path / "mine.py"
+            file.write_text(f"import random, re, threading\nseen = []\n\n{text}{PEEK}")
+            return file, stack.enter_context(watching(file))
+
+        yield write
 
 
 def calling(folder, name, **arguments):
@@ -149,7 +154,7 @@ def calling(folder, name, **arguments):
 
 
 def test_tools_are_called_and_counted(llama, tmp_path):
-    more = f"--tools {worlds.__file__}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
+    more = f"--tools {GAMES}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i}"} for i in range(3)])
     out = run(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {data} {more}")
     assert_plain_episodes(llama, out)
@@ -159,7 +164,7 @@ def test_tools_are_called_and_counted(llama, tmp_path):
 
 def test_a_run_that_calls_no_tool_is_warned_once(llama, tmp_path, capsys):
     calling(tmp_path, "add")
-    run(llama, tmp_path, f"--tools {worlds.__file__}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
+    run(llama, tmp_path, f"--tools {GAMES}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
     assert capsys.readouterr().out.count("no episode has called a tool") == 1
 
 
@@ -192,8 +197,8 @@ def still_open(environments, **kwargs):
 '''
 
 
-def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path):
-    file, seen = user_code(tmp_path, COUNTER)
+def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path, user_code):
+    file, peek = user_code(COUNTER)
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "Go.", "start": 100 * i, "notes": []} for i in range(2)])
     more = (
         f"--environment {file}:Counter --prompt_data {data} --eval_data {data} --eval_steps 1 --max_steps 1 "
@@ -206,7 +211,7 @@ def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path):
         assert reply["rewards"] == {"still_open": 1, "environment": counts[-1]}
         assert re.search(r"Go\. Count to \d+\.", reply["prompt"]) and "close" not in reply["prompt"]
     assert len({reply["prompt"] for reply in found}) == 2
-    assert [environment.closed for environment in seen] == [1] * (8 + 2 * 2)  # and two evaluations
+    assert peek("[one.closed for one in seen]") == [1] * (8 + 2 * 2)  # and two evaluations
 
 
 GAME = """
@@ -227,12 +232,16 @@ class Game:
 """
 
 
-def game(folder, reset="pass", step="pass", head=""):
-    file, seen = user_code(folder, GAME.format(reset=reset, step=step) + head)
-    return f"--environment {file}:Game --generate_max_len 300", seen
+@pytest.fixture
+def game(user_code):
+    def write(reset="pass", step="pass", head=""):
+        file, peek = user_code(GAME.format(reset=reset, step=step) + head)
+        return f"--environment {file}:Game --generate_max_len 300", peek
+
+    return write
 
 
-def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path):
+def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path, game):
     """The first episode's first step returns only once the eleven others have played to the end."""
     step = "slow(self)"
     head = """
@@ -243,29 +252,29 @@ def slow(game):
     elif game.turns == 3:
         ended.release()
 """
-    more, seen = game(tmp_path, step=step, head=head)
+    more, peek = game(step=step, head=head)
     run(llama, tmp_path, f"{more} --max_steps 1")
-    assert [one.turns for one in seen] == [3] * 12
-    assert sorted(len(list(same)) for _, same in groupby(sorted(one.seed for one in seen))) == [4, 4, 4]
+    assert peek("[one.turns for one in seen]") == [3] * 12
+    assert sorted(len(list(same)) for _, same in groupby(peek("sorted(one.seed for one in seen)"))) == [4, 4, 4]
 
 
-def test_slow_resets_run_side_by_side(llama, tmp_path):
-    more, seen = game(tmp_path, reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
+def test_slow_resets_run_side_by_side(llama, tmp_path, game):
+    more, peek = game(reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
     run(llama, tmp_path, f"{more} --max_steps 1")
-    assert len(seen) == 12
+    assert peek("len(seen)") == 12
 
 
-def test_an_environment_that_raises_stops_the_run_after_a_checkpoint(llama, tmp_path):
+def test_an_environment_that_often_raises_stops_the_run_after_a_checkpoint(llama, tmp_path, game):
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "bad": row == 7} for row in range(9)])
     step = "assert not (self.bad and self.turns == 2 and is_broken)"
-    more, seen = game(tmp_path, "self.bad = row['bad']", step, "is_broken = [True]\ndef mend(): is_broken.clear()")
+    more, peek = game("self.bad = row['bad']", step, "is_broken = [True]")
     more += f" --prompt_data {data} --no_shuffle --save_steps 0"
     with pytest.raises(RunError, match=r"Game\.step raised AssertionError.*d\.jsonl, line 8.*mine\.py, line 14"):
         run(llama, tmp_path / "run", more)
-    assert [one.closed for one in seen] == [1] * 36
-    usercode.load(f"{tmp_path}/mine.py:mend", "")()
+    assert peek("[one.closed for one in seen]") == [1] * 36
+    peek("is_broken.clear()")
     resumed = run(llama, tmp_path / "run", f"{more} --load_checkpoint")
-    assert len(seen) == 48  # only the third step was played again
+    assert peek("len(seen)") == 48  # only the third step was played again
     assert_close(adapter(resumed), adapter(run(llama, tmp_path / "whole", more)), 0)
 
 
@@ -278,23 +287,59 @@ def test_an_environment_that_raises_stops_the_run_after_a_checkpoint(llama, tmp_
         ("return 'long ' * 500, {}", "pass", "--prompt_max_len"),
         ("pass", "return 'old', 1, True, {}", r"must return \(observation, reward, terminated, truncated, info\)"),
         ("pass", "return '', float('nan'), True, False, {}", "finite number"),
-        ("pass", "threading.Event().wait()", r"Game\.step.*--reward_timeout"),
+        ("pass", "raise SystemExit", r"^environment Game\.step raised SystemExit"),
+        ("pass", "while True: pass", r"Game\.step.*--reward_timeout.*line 14"),
     ],
 )
-def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, reset, step, message):
-    more, seen = game(tmp_path, reset, step)
+def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, game, reset, step, message):
+    more, peek = game(reset, step)
     with pytest.raises(RunError, match=message):
-        run(llama, tmp_path, f"{more} --reward_timeout {1 if 'wait' in step else 100}")
-    assert seen and all(one.closed == 1 for one in seen)
+        run(llama, tmp_path, f"{more} --reward_timeout {0.5 if 'while' in step else 100}")
+    assert peek("{one.closed for one in seen}") == {1}
 
 
-def test_threads_stay_bounded_with_8192_episodes(llama, tmp_path):
-    more, seen = game(tmp_path, "self.threads = threading.active_count()", "return '', 0, True, False, {}")
+def test_threads_stay_bounded_with_8192_episodes(llama, tmp_path, game):
+    more, peek = game("self.threads = threading.active_count()", "return '', 0, True, False, {}")
     before = threading.active_count()
     sizes = "--rollout_batch_size 64 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
     run(llama, tmp_path, f"{more} {sizes} --rewards environment --max_steps 1")
-    assert len(seen) == 8192 and max(one.threads for one in seen) < before + 40
+    assert peek("len(seen)") == 8192 and peek("max(one.threads for one in seen)") < 10
     assert threading.active_count() < before + 40
+
+
+@pytest.mark.parametrize("method", ["reset", "step", "close"])
+def test_an_environment_that_fails_once_costs_one_episode(llama, tmp_path, game, method, capsys):
+    head = f"""
+plain, calls = Game.{method}, iter(range(1000))
+def flaky(self, *args, **kwargs):
+    result = plain(self, *args, **kwargs, **({{"row": {{}}}} if "seed" in kwargs else {{}}))
+    return result if next(calls) != 5 else 1 / 0
+Game.{method} = flaky
+"""
+    out = run(llama, tmp_path, f"{game(head=head)[0]} --max_steps 2")
+    (failed,) = [reply for reply in replies(out, 1) if reply["reward"] is None]
+    assert failed["advantage"] == 0 and [row["rollout/reward_failures"] for row in metrics(out)] == [1 / 12, 0]
+    printed = capsys.readouterr().out
+    assert printed.count("Traceback") == 1 and f"Game.{method} raised ZeroDivisionError" in printed
+    assert printed.count("  | <bos>user: Begin.<end>assistant:") == 1
+
+
+def test_a_step_that_is_stuck_in_c_costs_no_other_episode(llama, tmp_path, game):
+    """The others' instances die with its process, and are played again up to where they were."""
+    once = tmp_path / "once"
+    head = f"""
+import os
+def stick(game):
+    if game.turns == 2 and not os.path.exists("{once}"):
+        with suppress(FileExistsError):
+            os.mkdir("{once}")
+            re.match(r"(\\w+\\s?)+$", "a" * 60 + "!")
+from contextlib import suppress
+"""
+    more = f"{game(step='stick(self)', head=head)[0]} --max_steps 1 --reward_timeout 1"
+    stuck, whole = (replies(run(llama, tmp_path / name, more), 1) for name in ("stuck", "whole"))
+    pairs = [(one, other) for one, other in zip(stuck, whole, strict=True) if one["reward"] is not None]
+    assert len(pairs) == 11 and all(one["rewards"] == other["rewards"] for one, other in pairs)
 
 
 def test_each_source_has_its_reward_and_a_stop_string_stays_in_the_text(llama, tmp_path):

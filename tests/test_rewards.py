@@ -1,21 +1,29 @@
 """Reading answers as models write them, and rewards of one's own."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from textwrap import dedent
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import alive, wait_for
 from support import ROOT, adapter, lines, metrics, replies, run, write_lines
+from worlds import PEEK, watching
 
 import answers
-from _lora_grpo.scoring import golds, grader, notation, usercode
-from engine import Reply
+from _lora_grpo import loop
+from _lora_grpo.run.rollout_report import Report
+from _lora_grpo.scoring import golds, grader, notation
+from engine import Group, Reply
 from errors import RunError
+from options import Options
 from prompts import Prompt
 from rewards import Rewards, accuracy, brevity, format, weigh
 
@@ -208,9 +216,7 @@ def test_format_is_one_thought_and_then_a_box():
         r"a</think>\boxed{1}",
     ]:
         assert format(bad, "", {}) == 0
-    assert (
-        Rewards(["format"]).score("format", r"a</think>\boxed{1}", "", {}, where="", prompt="assistant\n<think>\n") == 1
-    )
+    assert scored(Rewards(["format"]), [r"a</think>\boxed{1}"], prompt(text="assistant\n<think>\n"))[0].reward == 1
 
 
 def test_brevity():
@@ -219,17 +225,12 @@ def test_brevity():
 
 
 def test_a_reply_that_was_cut_off_needs_a_marked_answer():
-    score = Rewards(["accuracy"]).score
-    assert [score("accuracy", text, "18", {}, where="", finished=False) for text in ("so 18", r"\boxed{18} as")] == [
-        0,
-        1,
-    ]
+    assert totals(scored(Rewards(["accuracy"]), ["so 18", r"\boxed{18} as"], finished=False)) == [0, 1]
 
 
 def test_a_thought_that_the_template_opened_holds_no_answer():
-    score = Rewards(["accuracy"]).score
     texts = (r"\boxed{18}?", r"\boxed{17}?</think>\boxed{18}")
-    assert [score("accuracy", text, "18", {}, where="", prompt="assistant\n<think>\n") for text in texts] == [0, 1]
+    assert totals(scored(Rewards(["accuracy"]), texts, prompt(text="assistant\n<think>\n"))) == [0, 1]
 
 
 def test_rewards_need_no_torch():
@@ -277,20 +278,32 @@ def test_runs_that_cannot_learn_are_warned_once(llama, tmp_path, capsys):
     assert printed.count("every group has been tied") == printed.count("Raise --generate_max_len") == 1
 
 
-def prompt(answer="18", row=None, **more):
-    return Prompt(0, "d.jsonl, line 7", "<user>Q", [], [], [], answer, row or {}, **more)
+def prompt(answer="18", row=None, text="<user>Q", **more):
+    return Prompt(0, "d.jsonl, line 7", text, [], [], [], answer, row or {}, **more)
 
 
 def own(folder, source, *names, file="mine.py", **settings):
+    (folder / file).parent.mkdir(parents=True, exist_ok=True)
     (folder / file).write_text(dedent(source))
     return Rewards([f"{folder / file}:{name}" for name in names], **settings)
 
 
-def scored(scorer, texts, about=None):
-    group = [Reply([place], [0.0], True, text) for place, text in enumerate(texts)]
-    scorer.score_group(about or prompt(), group, scorer.weights).result(300)
+def scored(scorer, texts, about=None, finished=True):
+    group = [Reply([place], [0.0], finished, text) for place, text in enumerate(texts)]
+    with closing(scorer):
+        loop.start(scorer.score_group(about or prompt(), group, scorer.weights)).result(300)
     weigh(group, scorer.weights)
     return group
+
+
+def totals(group):
+    return [reply.reward for reply in group]
+
+
+def scored_and_seen(folder, name, texts, about):
+    scorer = own(folder, dedent(SEEN) + PEEK, name)
+    with watching(folder / "mine.py") as peek:
+        return scored(scorer, texts, about), peek("seen")
 
 
 def test_any_of_several_golds_scores():
@@ -323,17 +336,15 @@ SEEN = """
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_trls_convention_gets_what_trl_gives(tmp_path, is_chat):
     chat = [{"role": "user", "content": "Q"}]
-    group = scored(own(tmp_path, SEEN, "trl"), "ab", prompt(row={"level": 3}, messages=chat, is_chat=is_chat))
+    group, seen = scored_and_seen(tmp_path, "trl", "ab", prompt(row={"level": 3}, messages=chat, is_chat=is_chat))
     completions = [[{"role": "assistant", "content": text}] if is_chat else text for text in "ab"]
-    seen = usercode.load(f"{tmp_path}/mine.py:trl", "").__globals__["seen"]
     assert seen == [([chat if is_chat else "Q"] * 2, completions, [[0], [1]], [3, 3], 0)]
     assert group[0].rewards == {"trl": 0.5, "trl/calls": 1, "trl/place": 0} and "trl" not in group[1].rewards
 
 
 def test_verls_convention_gets_what_verl_gives_and_its_parts_are_logged(tmp_path):
     row = {"data_source": "countdown", "reward_model": {"ground_truth": {"target": 5}}, "extra_info": {"index": 1}}
-    (reply,) = scored(own(tmp_path, SEEN, "verl=0.5"), "a", prompt(row=row))
-    seen = usercode.load(f"{tmp_path}/mine.py:verl", "").__globals__["seen"]
+    (reply,), seen = scored_and_seen(tmp_path, "verl=0.5", "a", prompt(row=row))
     assert seen == [("countdown", "a", {"target": 5}, {"index": 1})]
     assert reply.rewards == {"verl": 2, "verl/acc": 1} and reply.reward == 1
 
@@ -358,12 +369,12 @@ def test_trls_own_rewards_run(tmp_path):
     assert [reply.rewards for reply in group] == [{"think_format_reward": n, "short": -0.5} for n in (1, 0)]
 
 
-def test_none_adds_nothing_and_a_reply_that_nothing_applies_to_is_average(tmp_path):
+def test_where_a_reward_is_none_a_reply_gets_its_groups_mean_of_it(tmp_path):
     source = """
         def first(response, answer, row): return {"a": 1, "b": 3}.get(response)
         async def second(response, answer, row): return {"a": 10}.get(response)
     """
-    assert [reply.reward for reply in scored(own(tmp_path, source, "first", "second"), "abc")] == [11, 3, 7]
+    assert [reply.reward for reply in scored(own(tmp_path, source, "first", "second"), "abc")] == [11, 13, 12]
 
 
 def test_each_convention_trains_the_same_adapter(llama, tmp_path):
@@ -386,16 +397,13 @@ def test_each_convention_trains_the_same_adapter(llama, tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def f(a, b, c): raise SystemExit(0)", r"raised SystemExit\(0\) on d.jsonl, line 7 \(.*mine.py, line 1\)"),
-        ("async def f(a, b, c): raise SystemExit(0)", r"raised SystemExit\(0\) on d.jsonl, line 7"),
-        ("raise SystemExit", "importing .*mine.py raised SystemExit"),
-        ("def f(a, b, c): return {'acc': 1}", "a dict with a score"),
-        ("def f(completions): return [1]", "a list of 2"),
-        ("def f(completions, level): pass", "asks for level, but on d.jsonl, line 7 there is only"),
+        ("def f(a, b, c): raise SystemExit(0)", r"raised SystemExit: 0 on d.jsonl, line 7 \(.*mine.py, line 1\)"),
+        ("async def f(a, b, c): raise SystemExit(0)", "raised SystemExit: 0 on d.jsonl, line 7"),
+        ("raise SystemExit", "mine.py raised SystemExit"),
+        ("import os; os._exit(1)", "mine.py ended its process"),
+        ("def f(completions, level): pass", "asks for level on d.jsonl, line 7; there is only"),
         ("def f(data_source, solution, truth, extra=None): pass", "but a reward takes"),
         ("def f(response): pass", "but a reward takes"),
-        ("import signal\ndef f(a, b, c):\n signal.signal(signal.SIGALRM, print)\n 1 / 0", "ZeroDivision.*line 4"),
-        ("import os, signal\ndef f(a, b, c):\n signal.signal(signal.SIGALRM, print)\n os._exit(3)", "status 3"),
     ],
 )
 def test_a_broken_reward_is_one_message(tmp_path, source, message):
@@ -417,48 +425,153 @@ def test_a_reward_may_call_math_verify_even_if_it_hides_errors(tmp_path, kind):
     assert [reply.reward for reply in group] == [1, 0, 1]
 
 
-def test_a_call_that_never_returns_is_named_and_does_not_block_exit(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import asyncio, threading\n"
-        "def plain(a, b, c): threading.Event().wait()\n"
-        "async def later(a, b, c): await asyncio.Event().wait()\n"
-    )
-    script = f"""
-        import rewards
-        for name in ("plain", "later"):
-            try:
-                rewards.Rewards(["{tmp_path}/mine.py:" + name], timeout=0.1).score(name, "", "", {{}}, where="row 7")
-            except rewards.RunError as error:
-                print(error)
+@pytest.mark.parametrize(
+    ("kind", "fault", "message"),
+    [
+        ("def", "return {'acc': 1}", "a dict with a score"),
+        ("def", "raise OSError('no https://a:HIDDEN@x.invalid/?k=HIDDEN')", r"raised OSError.*mine.py, line 5\)"),
+        ("def", "signal.signal(signal.SIGALRM, print); 1 / 0", "ZeroDivision.*line 5"),
+        ("def", "os._exit(3)", "status 3"),
+        ("def", "time.sleep(999)", r"within 1 s \(--reward_timeout\) on d.jsonl, line 7 \(.*mine.py, line 5\)"),
+        ("def", r"re.match(r'(\w+\s?)+$', 'a' * 60 + '!')", "within 1 s.*mine.py, line 5"),
+        ("async def", "await asyncio.Event().wait()", "within 1 s.*mine.py, line 5"),
+        ("async def", "time.sleep(999)", "within 1 s.*mine.py, line 5"),
+    ],
+)
+def test_a_call_that_fails_costs_only_its_own_reply(tmp_path, kind, fault, message):
+    """The first reply's call is under way when the fault comes, and the last one's waits for a worker."""
+    source = f"""import asyncio, os, re, signal, time
+{kind} f(response, answer, row):
+    {"await asyncio" if "async" in kind else "time"}.sleep(0.1 if response == "bad" else 0.2)
+    if response == "bad":
+        {fault}
+    return len(response)
+"""
+    group = scored(own(tmp_path, source, "f", workers=2, timeout=1), ["a", "bad", "ab", "abcd"])
+    assert totals(group) == [1, None, 2, 4] and re.search(message, group[1].failure) and "HIDDEN" not in repr(group)
+
+
+def test_what_an_overdue_call_left_running_is_ended(tmp_path):
+    source = f"""
+        import subprocess, sys
+        def f(response, answer, row):
+            child = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            open("{tmp_path}/pid", "w").write(str(child.pid))
+            child.wait()
     """
-    result = subprocess.run(
-        [sys.executable, "-c", dedent(script)], cwd=ROOT, capture_output=True, text=True, timeout=120
+    with closing(own(tmp_path, source, "f", timeout=0.5)) as scorer:
+        loop.run(scorer.score_group(prompt(), [Reply([0], [0.0], True)], ["f"]))
+        with suppress(psutil.NoSuchProcess):
+            child = psutil.Process(int((tmp_path / "pid").read_text()))
+            wait_for(lambda: not alive([child]), 10)
+
+
+def test_a_host_that_is_stuck_dies_with_the_trainer_and_needs_no_torch(tmp_path):
+    """The reward comes from the script itself."""
+    script = f"""
+        import builtins, os, re, signal, sys, types
+        sys.path.insert(0, "{ROOT}")
+        before = signal.signal, builtins.__import__
+        import rewards
+        from _lora_grpo import loop
+        def f(response, answer, row):
+            print(os.getpid(), "torch" in sys.modules)
+            re.match(r"(\\w+\\s?)+$", "a" * 60 + "!")
+        scorer = rewards.Rewards([__file__ + ":f"])
+        assert before == (signal.signal, builtins.__import__)
+        about = types.SimpleNamespace(where="", answer="", row={{}})
+        loop.run(scorer.score_group(about, [rewards.Reply([], [], True)], ["f"]))
+    """
+    (tmp_path / "train.py").write_text(dedent(script))
+    with subprocess.Popen([sys.executable, tmp_path / "train.py"], stdout=subprocess.PIPE, text=True) as trainer:
+        try:
+            pid, has_torch = trainer.stdout.readline().split()
+            host = psutil.Process(int(pid))
+        finally:
+            trainer.kill()
+    wait_for(lambda: not alive([host]), 30)
+    assert has_torch == "False"
+
+
+def test_a_run_goes_on_past_failed_replies_and_names_a_reward_that_returns_nothing(llama, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "calls = iter(range(999))\n"
+        "def flaky(response, answer, row): return len(response) / (next(calls) % 6)\n"
+        "def forgot(response, answer, row): pass\n"
     )
-    assert result.stdout.splitlines() == [
-        f"reward {name} did not return within 0.1 s on row 7 (--reward_timeout)" for name in ("plain", "later")
+    more = f"--rewards {tmp_path}/mine.py:flaky {tmp_path}/mine.py:forgot --max_steps 2 --overlong_buffer"
+    out = run(llama, tmp_path, f"{more} --eval_steps 2 --max_eval_samples 3")
+    steps = [(row["rollout/reward_failures"], row["rollout/reward_forgot/none"]) for row in metrics(out)[1:]]
+    assert steps == [(2 / 12, 1)] * 2
+    assert [reply["advantage"] for reply in replies(out, 1) if reply["reward"] is None] == [0, 0]
+    printed = capsys.readouterr().out
+    assert printed.count("Traceback") == printed.count("the reward forgot returned None") == 1
+
+
+def test_a_step_of_one_reply_has_its_tags():
+    group = Group(prompt(), [Reply([0], [0.0], True, reward=2.0), Reply([0], [0.0], True, reward=None)])
+    tags = Report(Options(), [], [], False).of([group])
+    assert [tags[f"rollout/{tag}"] for tag in ("reward", "reward_std", "reward_failures", "tied_groups")] == [
+        2,
+        0,
+        0.5,
+        1,
     ]
 
 
-def test_waiting_for_a_worker_does_not_count_and_a_stuck_worker_is_replaced():
-    workers, release = usercode.Workers(1, 1.0), threading.Event()
-    stuck = [workers.submit("tool", "row 1", release.wait) for _ in range(2)]
-    last = workers.submit("tool", "row 2", lambda: "done")  # it waits for twice the limit
-    assert last.result(120) == "done" and all(isinstance(one.exception(), usercode.TimedOut) for one in stuck)
-    release.set()
-    workers.close()
+def test_a_reward_cannot_edit_the_data():
+    def pops(response, answer, row):
+        return row["tests"].pop()
+
+    def pops_each(completions, tests):
+        return [own.pop() for own in tests]
+
+    about = prompt(row={"tests": [1, 2]})
+    assert totals(scored(Rewards([pops, (pops_each, 10)]), "abc", about)) == [22] * 3 and about.row == {"tests": [1, 2]}
 
 
-def test_workers_are_bounded():
-    workers = usercode.Workers(3, 600)
-    futures = [workers.submit("reward", "row", threading.get_ident) for _ in range(500)]
-    assert len({future.result(120) for future in futures}) <= 3
-    workers.close()
+def test_a_reward_that_reads_messages_gets_them_from_plain_questions():
+    def has_answer(prompts, completions, **kwargs):
+        return [(turns[0]["content"] == "8") + len(prompts[0]) for turns in completions]
+
+    about = prompt(messages=[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}])
+    assert totals(scored(Rewards([has_answer]), ["", "8"], about)) == [2, 3]
+
+
+def test_functions_from_python_share_what_they_close_over_and_one_worker_is_one_thread():
+    threads = set()
+
+    def notes(response, answer, row):
+        threads.add(threading.get_ident())
+        return 0
+
+    scorer = Rewards([notes, (lambda response, answer, row: len(threads), 2), accuracy], workers=1)
+    assert scored(scorer, ["18"] * 20)[-1].rewards == {"notes": 0, "lambda": 1, "accuracy": 1}
+    lock = threading.Lock()
+    with pytest.raises(RunError, match="lambda cannot be sent .*lock.* a file of its own"):
+        Rewards([lambda response, answer, row: lock.locked()])
+
+
+POOL = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+POOL = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+def grade():
+    import yaml
+    return yaml.safe_load("1")
+def f(response, answer, row): return POOL.submit(grade).result()
+"""
+
+
+@pytest.mark.parametrize("file", ["rewards.py", "yaml.py", "random.py", "site-packages/verl/yaml.py"])
+def test_a_file_of_any_name_may_use_a_pool_of_spawned_processes(tmp_path, file):
+    assert totals(scored(own(tmp_path, POOL, "f", file=file), "a")) == [1]
 
 
 def test_a_users_files_import_each_other_whatever_their_names(tmp_path):
     files = {
-        "one/rewards.py": "import helper, metrics\nfrom rewards import accuracy\n"
-        "def f(a, b, c):\n from models.judge import POINTS\n return metrics.X + helper.X + POINTS + accuracy(a, b, c)",
+        "one/rewards.py": "import helper, metrics\n"
+        "def f(a, b, c):\n from models.judge import POINTS\n return metrics.X + helper.X + POINTS",
         "one/metrics.py": "X = 10",
         "one/helper.py": "import metrics\nX = 10 * metrics.X",
         "one/models/judge.py": "POINTS = 1000",
@@ -466,13 +579,15 @@ def test_a_users_files_import_each_other_whatever_their_names(tmp_path):
         "two/grpo/helper.py": "X = 2",
         "two/grpo/score.py": "import helper\nfrom . import helper as same\nfrom grpo.helper import X\n"
         "def g(a, b, c): return helper.X + same.X + X",
+        "three/rewards.py": "from rewards_too import h",
+        "three/rewards_too.py": "from answers import is_right\ndef h(a, b, c): return is_right(a, b)",
     }
     for name, source in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
-    (reply,) = scored(Rewards([f"{tmp_path}/one/rewards.py:f", f"{tmp_path}/two/grpo/score.py:g"]), ["18"])
-    assert reply.rewards == {"f": 1111, "g": 6}
-    assert sys.modules["metrics"].__file__ == str(ROOT / "metrics.py")
+    specs = ["one/rewards.py:f", "two/grpo/score.py:g", "three/rewards.py:h"]
+    (reply,) = scored(Rewards([f"{tmp_path}/{spec}" for spec in specs]), ["18"])
+    assert reply.rewards == {"f": 1110, "g": 6, "h": 1}
 
 
 def test_a_forks_copy_replaces_our_module_and_a_namesake_does_not(tmp_path):

@@ -2,20 +2,26 @@
 
 import importlib.util
 import json
+import runpy
+import signal
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Literal
 
 import pytest
 import tokenizers
 import transformers
 from support import ROOT
 
-from _lora_grpo.scoring import usercode
-from engine import Reply, Request, Sampling
+from _lora_grpo import loop
+from _lora_grpo.data.chat import Chat
+from _lora_grpo.run.rollout_report import Report
+from engine import Group, Reply, Request, Sampling
 from episodes import Episodes
 from errors import RunError
 from options import Options
+from rewards import Rewards
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 
@@ -106,10 +112,10 @@ def play(tmp_path_factory):
             prompt_data=str(folder / "rows.jsonl"),
             prompt_max_len=10_000,
             eval_steps=0,
-            tools=tuple(f"{folder}/world.py:{name}" for name in tools.split()),
-            environment=f"{folder}/world.py:Game" if game else "",
             **flags,
         )
+        opts.tools = [f"{folder}/world.py:{name}" for name in tools.split()] if isinstance(tools, str) else tools
+        opts.environment = f"{folder}/world.py:Game" if game is True else game or ""
         with closing(Episodes(opts, SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids))) as episodes:
             data, _ = episodes.load_prompts()
             request, reply = Request(data[0], 0), Reply([], [], False)
@@ -310,6 +316,117 @@ def test_errors_go_back_to_the_model_in_the_order_of_the_calls(play):
     assert reply.between[0].count("<|im_start|>user") == 1  # this template merges results
 
 
+def returning(value):
+    def tool() -> str:
+        """Act."""
+        return value()
+
+    return {"turns": [hermes("tool") + "<|im_end|>", DONE], "tools": [tool]}
+
+
+def test_results_are_plain_json(play):
+    def counts():
+        import numpy as np
+
+        return {"pens": np.int64(3), np.int64(4): np.arange(2000)}
+
+    assert json.loads(results(play("qwen2_5", **returning(counts), limit=20_000))[0]) == {
+        "pens": 3,
+        "4": list(range(2000)),
+    }
+    assert "ValueError" in json.loads(results(play("qwen2_5", **returning(lambda: 9**9999)))[0])["error"]
+
+
+def test_an_image_as_a_result_stops_the_run(play):
+    with pytest.raises(RunError, match="tool tool returned an image .* only a row's own prompt may hold images"):
+        play("qwen2_5", **returning(lambda: {"shot": importlib.import_module("PIL.Image").new("RGB", (8, 8))}))
+
+
+def test_a_tools_exception_is_printed_once_and_holds_no_credentials(play, capsys, monkeypatch):
+    def search():
+        raise OSError(
+            "429 for https://ada:HIDDEN1@search.invalid/v1?q=x&k=HIDDEN2, url: /v1?k=HIDDEN3 "
+            "{'Authorization': 'Bearer HIDDEN4', 'x-api-key': 'HIDDEN5'} token=HIDDEN6 HIDDEN789"
+        )
+
+    monkeypatch.setenv("SEARCH_API_KEY", "HIDDEN789")
+    reply = play("qwen2_5", **returning(search))
+    Report(Options(), [], [], True).show_tracebacks([Group(reply.prompt, [reply, reply])])
+    printed = capsys.readouterr().out
+    assert printed.count("Traceback") == 1 and f"test_turns.py, line {search.__code__.co_firstlineno + 1}" in printed
+    assert "429 for https://***@search.invalid/v1?***" in results(reply)[0] and "HIDDEN" not in printed + repr(reply)
+
+
+def test_a_result_that_does_not_fit_is_named_and_hardly_tokenised(play, capsys, monkeypatch):
+    lengths, encode = [], Chat.encode
+    monkeypatch.setattr(Chat, "encode", lambda chat, text: lengths.append(len(text)) or encode(chat, text))
+    reply = play("qwen2_5", **returning(lambda: "word " * 100_000), limit=1000)
+    report = Report(Options(), [], [], True)
+    for _ in range(3):
+        report.of([Group(reply.prompt, [reply])])
+    printed = capsys.readouterr().out
+    assert max(lengths) < 10_000 and printed.count("did not fit") == 1 and "no episode has called" not in printed
+
+
+def test_trls_rewards_get_a_list_as_a_list(play):
+    reply = play("qwen2_5", **returning(lambda: [("pen", 3)]))
+    with closing(Rewards([lambda completions: [turns[1]["content"][0][1] for turns in completions]])) as scorer:
+        loop.run(scorer.score_group(reply.prompt, [reply], scorer.weights))
+    assert reply.rewards == {"lambda": 3} and results(reply) == ['[["pen", 3]]']
+
+
+def test_a_tools_schema_is_what_transformers_writes(play):
+    class Colour:
+        pass
+
+    def paint(colour: Colour | None, coats: list[int], finish: Literal["matt"] = "matt", by=None) -> dict[str, Colour]:
+        """Paint.
+
+        Args:
+            colour: Which.
+            coats: How thick.
+            finish: How.
+            by: Whom.
+        """
+
+    paint.__annotations__["by"] = "tuple[int, str]"
+    assert play("qwen2_5", [DONE], tools=[paint]).prompt.tools == [transformers.utils.get_json_schema(paint)]
+
+
+def test_a_game_shows_its_board_and_is_given_a_turn_that_was_cut_off(play):
+    class Board:
+        def reset(self, seed):
+            return "Fill the gap.", {"suffix": "6 _ 8"}
+
+        def step(self, text):
+            return (
+                "No.",
+                -len(text),
+                text == "7",
+                False,
+                {"prefix": "Rules.", "suffix": "6 ? 8", "success": text == "7"},
+            )
+
+    cut = play("qwen2_5", ["5<|im_end|>", "so on"], tools="", game=Board)
+    assert "Fill the gap.\n6 _ 8" in cut.prompt.text and cut.messages[1]["content"] == "Rules.\nNo.\n6 ? 8"
+    assert cut.turn_rewards == [-1, -5] and cut.rewards == {"environment": -6, "environment/success": 0}
+    assert not cut.finished and play("qwen2_5", ["7<|im_end|>"], tools="", game=Board).rewards["environment/success"]
+
+
+def test_an_environment_may_set_a_signal_handler(play):
+    class Timed:
+        def reset(self, seed):
+            self.turns = 0
+
+        def step(self, text):
+            self.turns += 1
+            if self.turns == 2:
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            return "On.", self.turns, self.turns == 3, False, {}
+
+    assert play("qwen2_5", [DONE] * 3, tools="", game=Timed).turn_rewards == [1, 2, 3]
+
+
 def test_a_tool_that_never_returns_is_ended_by_the_time_limit(play):
     reply = play("qwen2_5", [hermes("fail", how="hang") + "<|im_end|>", DONE], reward_timeout=0.2)
     assert "too long" in json.loads(results(reply)[0])["error"] and reply.finished
@@ -380,14 +497,14 @@ def test_a_tool_that_cannot_be_shown_is_refused(play, tools, message):
 
 
 def test_the_examples_calculator_adds_and_runs_no_code():
-    calculator = usercode.load(f"{ROOT}/examples/calculator.py:calculator", "--tools")
+    calculator = runpy.run_path(f"{ROOT}/examples/calculator.py")["calculator"]
     assert (calculator("48213 + 77190"), calculator("5-7")) == (125403, -2)
     with pytest.raises(ValueError, match="12 \\+ 34"):
         calculator("len('abc') + 1")
 
 
 def test_the_examples_game_pays_for_the_right_door_alone():
-    game = usercode.load(f"{ROOT}/examples/doors.py:Doors", "--environment")()
+    game = runpy.run_path(f"{ROOT}/examples/doors.py")["Doors"]()
     observation, _ = game.reset(seed=0)
     total, over = 0, False
     while not over:

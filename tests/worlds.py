@@ -1,49 +1,26 @@
-"""Environments in which a tiny random model plays several turns, and the oracle for what it then learns."""
+"""The oracle for what a tiny random model learns from episodes, and a look into the user's files."""
 
-import random
-import zlib
+from contextlib import closing, contextmanager
 from itertools import groupby
 
 import torch
-from support import assert_close, at_start, plain_logprobs, plain_model, replies, stored
+from support import ROOT, assert_close, at_start, plain_logprobs, plain_model, replies, stored
 
+from _lora_grpo.user import files
+from _lora_grpo.user.workers import Workers
+
+GAMES = ROOT / "tests/games.py"
+PEEK = "\ndef peek(expression): return eval(expression)\n"
 # The flags, with room for three turns of a model that stops at one token in ten.
-THREE_TURNS = f"--environment {__file__}:ThreeTurns --generate_max_len 150"
+THREE_TURNS = f"--environment {GAMES}:ThreeTurns --generate_max_len 150"
 
 
-class ThreeTurns:
-    """Whatever is said, the game goes on for three turns. Observations differ in length, and rewards are noise."""
-
-    def reset(self, seed):
-        self.turns = 0
-        return f"game {seed % 1000}", {}
-
-    def step(self, text):
-        self.turns += 1
-        noise = zlib.crc32(text.encode())
-        return "and" + "?" * (noise % 7), noise % 100 / 100, self.turns == 3, False, {}
-
-
-class OftenTied(ThreeTurns):
-    """It draws its task from the global generator, and half of its tasks give no reward."""
-
-    def reset(self):
-        self.turns, self.task = 0, random.randrange(1000)
-        return f"game {self.task}", {}
-
-    def step(self, text):
-        observation, reward, *rest = super().step(text)
-        return observation, reward * (self.task % 2), *rest
-
-
-def add(a: int, b: int) -> int:
-    """Add two numbers.
-
-    Args:
-        a: One.
-        b: The other.
-    """
-    return a + b
+@contextmanager
+def watching(file):
+    """Keep the host alive over several runs. Gives a function that evaluates an expression in the user's file there."""
+    with closing(Workers(1, 600)) as workers:
+        thing = workers.load(f"{file}:peek", "")
+        yield lambda expression: workers.ask("", lambda: files.things[thing](expression))
 
 
 def turns_of(reply):

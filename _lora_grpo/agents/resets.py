@@ -5,15 +5,12 @@ GEM's seed those. Such resets go one at a time, each from its group's seed. Othe
 """
 
 import asyncio
-import random
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from _lora_grpo.agents.environment import Environment
+from _lora_grpo.user.workers import Failed
 
-Start = tuple[Environment, dict[str, Any], int]  # with its row and its seed
+_TRIES = 3  # at a reset that shows which kind they are
 
 
 class Resets:
@@ -21,32 +18,28 @@ class Resets:
         self._draws_globally = False
         self._generators_in_use = asyncio.Lock()
 
-    async def start_all(self, starts: Sequence[Start]) -> list[str]:
-        """The first observation of each."""
-        observations: list[str] = []
+    async def start_all(self, environments: Sequence[Environment]) -> list[str | Failed]:
+        """The first observation of each, or why it has none."""
+        starts: list[str | Failed] = []
         async with self._generators_in_use:
-            for environment, row, seed in starts:
-                random.seed(seed)
-                np.random.seed(seed)
-                seeded = _generators()
-                observations.append(await environment.start(row, seed))
-                self._draws_globally |= _generators() != seeded
-                if not self._draws_globally:
+            for environment in environments:
+                try:
+                    observation, drew = await environment.seeded_reset()
+                    self._draws_globally |= drew
+                    starts.append(observation)
+                except Failed as failure:
+                    starts.append(failure)
+                if not self._draws_globally and (isinstance(starts[-1], str) or len(starts) == _TRIES):
                     break
-        rest = [environment.start(row, seed) for environment, row, seed in starts[len(observations) :]]
-        for observation in await asyncio.gather(*rest, return_exceptions=True):  # all end, so that all can be closed
-            if isinstance(observation, BaseException):
-                raise observation
-            observations.append(observation)
-        return observations
+        rest = [environment.reset() for environment in environments[len(starts) :]]
+        for start in await asyncio.gather(*rest, return_exceptions=True):  # all end, so that all can be closed
+            if not isinstance(start, str | Failed):
+                raise start
+            starts.append(start)
+        return starts
 
     async def wait_for_generators(self) -> None:
         """Episodes that are under way might draw from them too, and shift a reset's numbers."""
         if self._draws_globally:
             async with self._generators_in_use:
                 pass
-
-
-def _generators() -> tuple[Any, ...]:
-    _, key, *position = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position

@@ -91,7 +91,7 @@ def _exit_on_second_interrupt(pipe: int) -> None:
 
 @functools.cache
 def _shield_forks() -> None:
-    """A reward's process pool inherits our handlers and our pipe, and ends its workers with SIGTERM.
+    """A library's process pool inherits our handlers and our pipe, and ends its workers with SIGTERM.
 
     The signals wait during a fork, until the child has let go of both.
     """

@@ -1,33 +1,23 @@
-"""One HTTP client for all SGLang servers: a pool of connections and an event loop, on one thread.
+"""One HTTP client for all SGLang servers: a pool of connections on the event loop.
 
 A step has thousands of requests, each silent for minutes, so a request is a coroutine and not a thread.
 aiohttp is imported at first use, since a run with the built-in engine does not need it.
 """
 
-import asyncio
 import atexit
 import functools
 import io
 import json
+import os
 import socket
 import sys
-import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T")
+from _lora_grpo.loop import run as run
+from _lora_grpo.loop import start as start
+
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 2  # SGLang closes a connection that has been idle for 5
-
-
-def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
-    """Run a coroutine on the client's thread."""
-    return asyncio.run_coroutine_threadsafe(work, _loop())
-
-
-def run(work: Coroutine[Any, Any, _T]) -> _T:
-    return start(work).result()
 
 
 async def request(url: str, body: Any, headers: dict[str, str], timeout: float | None) -> tuple[int, str]:
@@ -51,19 +41,11 @@ async def request(url: str, body: Any, headers: dict[str, str], timeout: float |
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="sglang-client", daemon=True)
-    thread.start()
-    atexit.register(_shut_down, loop, thread)
-    return loop
-
-
-@functools.cache
 def _session() -> Any:
     """It ignores the environment's proxies, so none of them gets our key. `Pool` bounds the connections."""
     import aiohttp
 
+    atexit.register(_close, os.getpid())
     connections = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_socket)
     return aiohttp.ClientSession(connector=connections)
 
@@ -77,11 +59,6 @@ def _socket(address: Any) -> socket.socket:
     return made
 
 
-def _shut_down(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-    async def close() -> None:
-        await _session().close()
-
-    if thread.is_alive():  # a forked child has no such thread
-        run(close())
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
+def _close(owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave the connections alone
+        run(_session().close())
