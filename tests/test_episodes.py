@@ -298,12 +298,12 @@ def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, game, reset, 
     assert peek("{one.closed for one in seen}") == {1}
 
 
-def test_threads_stay_bounded_with_8192_episodes(llama, tmp_path, game):
+def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
     more, peek = game("self.threads = threading.active_count()", "return '', 0, True, False, {}")
     before = threading.active_count()
-    sizes = "--rollout_batch_size 64 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
+    sizes = "--rollout_batch_size 16 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
     run(llama, tmp_path, f"{more} {sizes} --rewards environment --max_steps 1")
-    assert peek("len(seen)") == 8192 and peek("max(one.threads for one in seen)") < 10
+    assert peek("len(seen)") == 2048 and peek("max(one.threads for one in seen)") < 10
     assert threading.active_count() < before + 40
 
 

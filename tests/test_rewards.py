@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from textwrap import dedent
@@ -431,6 +432,7 @@ def test_a_reward_may_call_math_verify_even_if_it_hides_errors(tmp_path, kind):
         ("def", "return {'acc': 1}", "a dict with a score"),
         ("def", "raise OSError('no https://a:HIDDEN@x.invalid/?k=HIDDEN')", r"raised OSError.*mine.py, line 5\)"),
         ("def", "signal.signal(signal.SIGALRM, print); 1 / 0", "ZeroDivision.*line 5"),
+        ("def", "signal.signal(signal.SIGALRM, print); time.sleep(999)", "within 1 s.*mine.py, line 5"),
         ("def", "os._exit(3)", "status 3"),
         ("def", "time.sleep(999)", r"within 1 s \(--reward_timeout\) on d.jsonl, line 7 \(.*mine.py, line 5\)"),
         ("def", r"re.match(r'(\w+\s?)+$', 'a' * 60 + '!')", "within 1 s.*mine.py, line 5"),
@@ -449,6 +451,17 @@ def test_a_call_that_fails_costs_only_its_own_reply(tmp_path, kind, fault, messa
 """
     group = scored(own(tmp_path, source, "f", workers=2, timeout=1), ["a", "bad", "ab", "abcd"])
     assert totals(group) == [1, None, 2, 4] and re.search(message, group[1].failure) and "HIDDEN" not in repr(group)
+
+
+def test_a_call_is_not_blamed_for_the_time_that_a_neighbour_held_the_interpreter():
+    def f(response, answer, row):
+        if response == "holds":
+            time.sleep(0.3)
+            re.match(r"(\w+\s?)+$", "a" * 60 + "!")
+        time.sleep(0.5)  # it began first, so its time would be up first
+        return 1
+
+    assert totals(scored(Rewards([f], timeout=1.5), ["waits", "holds"])) == [1, None]
 
 
 def test_what_an_overdue_call_left_running_is_ended(tmp_path):

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import pickle
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,7 +81,7 @@ def _is_part(item: Any, kind: str) -> bool:
 class _OutlinePickler(pickle.Pickler):
     def reducer_override(self, part: Any) -> Any:
         """The trainer cannot import the user's classes. In a schema, each is just an object."""
-        if getattr(part, "__module__", "builtins") in ("builtins", "typing", "types", "inspect", "_operator"):
+        if getattr(part, "__module__", "builtins").partition(".")[0] in sys.stdlib_module_names:
             return NotImplemented
         return type, (getattr(part, "__name__", "object"), (), {})
 

@@ -41,6 +41,12 @@ def load_named(file: Path, name: str) -> None:
     things.append(getattr(module, name))
 
 
+def unload() -> None:
+    """Let the files' globals go while the libraries that they use are whole, or a process pool complains at exit."""
+    for module in _modules.values():
+        vars(module).clear()
+
+
 def _import(file: Path) -> ModuleType:
     above_packages = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     shared = set() if is_library(str(above_packages)) else _put_first(above_packages)

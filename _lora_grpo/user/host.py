@@ -5,6 +5,7 @@ It says (number, "began", its thread), (number, "ended", outcome), (number, "sto
 """
 
 import asyncio
+import atexit
 import ctypes
 import faulthandler
 import inspect
@@ -178,6 +179,7 @@ def main() -> None:
     socket, stacks, *path = sys.argv[1:]
     files.aliases = Path(stacks).parent
     sys.argv[1:], sys.path[:] = [], [*path, str(files.aliases)]
+    atexit.register(files.unload)  # first, so that it runs after the user's own
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, os.open(stacks, os.O_WRONLY))  # in C, so it needs no turn of the interpreter
     signal.signal = _watched_signal  # type: ignore[assignment]

@@ -47,7 +47,7 @@ class _Call:
     outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     thread: tuple[int, int] | None = None  # Python's number and the system's, once it has begun
     used: float = 0.0
-    clock: float = 0.0  # up to when its time has been counted
+    clock: float = field(default_factory=time.monotonic)  # up to when its time has been counted
     is_overdue: bool = False
     line: asyncio.Future[str] = field(default_factory=asyncio.Future)  # where it was, when it was told to stop
 
@@ -111,7 +111,7 @@ class Process:
                 if news == "beat":
                     self._has_beaten = True
                 elif call and news == "began":
-                    call.thread, call.clock = value, time.monotonic()
+                    call.thread, call.clock, call.used = value, time.monotonic(), 0.0
                 elif call and news == "stopping":
                     call.line.set_result(value)
                 elif call:
@@ -122,25 +122,34 @@ class Process:
                         call.line.set_result("")
 
     async def _keep_time(self) -> None:
-        """While one call holds the interpreter, the others' clocks stand still."""
+        heard = time.monotonic()
         while self.is_alive:
             self._has_beaten = False
             await asyncio.sleep(_TICK_SECONDS)
             if self._child.poll() is not None:
                 return self._crashed()
-            holder = await self._busiest() if self._calls and not self._has_beaten else None
-            for number, call in self._calls.items():
-                if not call.thread or call.is_overdue:
-                    continue
-                seconds, call.clock = time.monotonic() - call.clock, time.monotonic()
-                if holder in (None, call):
-                    call.used += seconds
-                if call.used < call.seconds:
-                    continue
-                if not (self._has_beaten or holder or len(self._calls) == 1):  # any of them may hold the others up
-                    return self._end(suspects=True)
-                call.is_overdue = True
-                loop.start(self._give_up(number, call))
+            is_silent = not self._has_beaten and any(not call.is_overdue for call in self._calls.values())
+            if not is_silent:
+                heard = time.monotonic()
+            if time.monotonic() - heard > _PATIENCE_SECONDS and any(one.outcome.done() for one in self._calls.values()):
+                return self._end()  # a call that was given up is holding the others up
+            self._charge(await self._busiest() if is_silent else None)
+
+    def _charge(self, holder: _Call | None) -> None:
+        """While one call holds the interpreter, the others' clocks stand still. So do those of calls that queue."""
+        begun = [call for call in self._calls.values() if call.thread and not call.is_overdue]
+        charged = {holder} if holder else set(begun or self._calls.values())
+        for number, call in self._calls.items():
+            seconds, call.clock = time.monotonic() - call.clock, time.monotonic()
+            if call not in charged or call.is_overdue:
+                continue
+            call.used += seconds
+            if call.used < call.seconds:
+                continue
+            if not (self._has_beaten or holder or len(self._calls) == 1):  # any of them may hold the others up
+                return self._end(suspects=True)
+            call.is_overdue = True
+            loop.start(self._give_up(number, call))
 
     async def _busiest(self) -> _Call | None:
         """The call whose thread uses the processor, if one does."""
@@ -164,17 +173,16 @@ class Process:
             line = call.line.result()
             await asyncio.sleep(_TICK_SECONDS)  # in which it may end
         else:
-            line = await self._line_of_stuck(call)
+            line = await self._line_of_stuck(call.thread[0]) if call.thread else ""
             self._end()
         did = f"did not return within {call.seconds:g} s (--reward_timeout)"
         call.outcome.set_exception(Unreturned(Fault(did, line, kind="timeout")))
 
-    async def _line_of_stuck(self, call: _Call) -> str:
-        assert call.thread
+    async def _line_of_stuck(self, thread: int) -> str:
         with suppress(OSError):  # it may have ended meanwhile
             self._child.send_signal(signal.SIGUSR2)
             await asyncio.sleep(_TICK_SECONDS)
-            stack = self._stacks.read_text().rpartition(f"{call.thread[0]:016x}")[2].partition("\n\n")[0]
+            stack = self._stacks.read_text().rpartition(f"{thread:016x}")[2].partition("\n\n")[0]
             return user_line(re.findall(r'File "(.*)", line (\d+)', stack))
         return ""
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import io
+import marshal
 import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
+from types import CodeType
 from typing import Any, Protocol
 
 import cloudpickle
@@ -43,6 +45,14 @@ class Kept(Protocol):
         """Make it again in a process that lacks it, with `Workers.run`."""
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, part: Any) -> Any:
+        """cloudpickle drops the name of a function's file, which a traceback needs."""
+        if isinstance(part, CodeType):
+            return marshal.loads, (marshal.dumps(part),)
+        return super().reducer_override(part)
+
+
 class _Host:
     """What has been loaded, and a process that holds it. A rank has one, so that a file's globals exist once."""
 
@@ -54,10 +64,12 @@ class _Host:
         self._loads: list[tuple[str, Callable[..., None], tuple[Any, ...]]] = []
         self._starting = asyncio.Lock()
         self._pickles = io.BytesIO()
-        self._pickler = cloudpickle.Pickler(self._pickles)
+        self._pickler = _Pickler(self._pickles)
 
     async def live_process(self) -> Process:
         async with self._starting:
+            if not self.users:
+                raise RunError("the run is ending")
             if not (self.process and self.process.is_alive):
                 self.process = Process()
                 await self.process.connect()
