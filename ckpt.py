@@ -1,91 +1,35 @@
-"""Checkpoints: a plain PEFT adapter, and beside it what resuming needs.
+"""Checkpoints: a plain PEFT adapter with its tokenizer, and beside it what resuming needs.
 
-All ranks start a `snapshot` together. It reaches rank 0 in the background, which can `write` it later, alone.
-A folder is written under a hidden name and renamed when it is whole; only then are older ones
-removed. Tensors are stored whole, so any rank count can resume. docs/checkpoints.md has the format.
+After every step the ranks start a snapshot. It reaches rank 0 in the background, which can then write it alone,
+on schedule or when the run is stopped. A folder is written under a hidden name and renamed when it is whole; only
+then are older ones removed. Tensors are stored whole, so any rank count can resume. docs/checkpoints.md has the format.
 """
-
-from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import fsdp
 import lora
-import ranks
-from _lora_grpo.run import files
-from errors import RunError, notice
-from lora import Adapter
+from lora_grpo import adapters, ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.errors import RunError, notice
+from lora_grpo.layers.models import Base
+from lora_grpo.layers.policy import Policy
+from lora_grpo.run import files, resume, saved, serving
+from lora_grpo.run.rescue import Rescue
+from lora_grpo.run.saved import Checkpoint
+from options import Options
+from sync import Sync
+from trainer import Trainer
 
-if TYPE_CHECKING:
-    from models import Base
-    from options import Options
-    from policy_model import Policy
-    from sync import Sync
-    from trainer import Trainer
-
-FORMAT_VERSION = 1
-FINAL, BEST = "final_ckpt", "best_ckpt"
-_WEIGHTS, _STATE, _TENSORS = "adapter_model.safetensors", "resume.json", "resume.safetensors"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_OWN_FILES = r"adapter_config\.json|adapter_model\.safetensors|resume\.(json|safetensors)"
-
-
-@dataclass
-class Checkpoint:
-    """A checkpoint on disk."""
-
-    path: Path
-    state: dict[str, Any]
-
-    @property
-    def step(self) -> int:
-        return self.state["step"]
-
-    def adapter(self) -> Adapter:
-        """The trained adapter, without the half that undoes a carved base."""
-        tensors = lora.from_peft(load_file(self.path / _WEIGHTS))
-        if lora.Settings(init=self.state["shape"]["--init_lora_weights"]).carves_base:
-            return {name: tensor.chunk(2, _rank_axis(name))[0] for name, tensor in tensors.items()}
-        return tensors
-
-    def layers(self) -> list[str]:
-        with safe_open(self.path / _WEIGHTS, "pt") as file:
-            return lora.adapted(lora.from_peft(dict.fromkeys(file.keys(), torch.empty(0))))
-
-    def tensors(self, kind: str) -> Adapter:
-        """`start`, `engine` or one of Adam's moments; empty if the run had none."""
-        with safe_open(self.path / _TENSORS, "pt") as file:
-            keys = [key for key in file.keys() if key.startswith(f"{kind}/")]  # noqa: SIM118
-            return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
-
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """Those that were saved with it, by name."""
-        return {name: (self.path / name).read_bytes() for name in self.state.get("tokenizer", ())}
-
-    def check_fits(self, base: Base, settings: lora.Settings, layers: list[str], ordering: dict[str, Any]) -> None:
-        saved = self.state["shape"] | self.state["data"]["ordering"]
-        now = _shape(base, settings, layers) | ordering
-        changed = [key for key in now if key in saved and saved[key] != now[key]]  # an older release saved fewer
-        if changed:
-            differences = "; ".join(f"{key} was {saved[key]} and is now {now[key]}" for key in changed)
-            raise RunError(
-                f"{self.path} belongs to another set-up: {differences}. "
-                "To begin a new run from its adapter, use --pretrained_lora_path."
-            )
-
-    def check_base(self, name: str, fingerprint: str) -> None:
-        saved = self.state["base"]
-        if saved["fingerprint"] != fingerprint:
-            raise RunError(f"{self.path} was trained on {saved['name']}; --pretrain {name} has other weights")
 
 
 @dataclass
@@ -93,77 +37,108 @@ class Snapshot:
     """A checkpoint in rank 0's memory. It shares nothing with the trainer, which may go on meanwhile."""
 
     state: dict[str, Any]
-    config: Any  # PEFT's
-    adapter: Adapter  # as it fits the original base
-    tensors: Adapter  # under `<kind>/<name>`
-    files: dict[str, bytes]  # the tokenizer's or processor's, by name
-
-    @property
-    def step(self) -> int:
-        return self.state["step"]
+    tensors: dict[str, Adapter]  # by kind: adapter, start, engine, and each moment
 
 
-# Saving
+Arriving = Callable[[], Snapshot | None]  # every rank calls it once, from any thread; rank 0 alone gets the snapshot
 
 
-def periodic_path(opts: Options, step: int) -> Path:
-    return Path(opts.ckpt_path) / f"global_step{step}_lora"
+class Saver:
+    """All ranks call its methods together. `position` tells where the data stands."""
 
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: lora.Settings,
+        opts: Options,
+        rescue: Rescue,
+        position: Callable[[], Any],
+        sync: Sync | None = None,
+    ) -> None:
+        self._trainer, self._settings, self._opts, self._rescue = trainer, settings, opts, rescue
+        self._position, self._sync = position, sync
+        policy = trainer.policy
+        self._config = _peft_config(policy, settings)
+        self._tokenizer = serving.tokenizer_files(policy.base, opts) if ranks.rank() == 0 else {}
+        self._state = resume.launch(opts) | {
+            "format_version": saved.FORMAT_VERSION,
+            "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
+            "shape": shape(policy.base, settings, policy.layers),
+            "tokenizer": sorted(self._tokenizer),
+        }
 
-def snapshot(
-    trainer: Trainer, sync: Sync, step: int, state: dict[str, Any], tokenizer: dict[str, bytes]
-) -> Callable[[], Snapshot | None]:
-    """Every rank calls this between two steps, and then the result, from any thread. Rank 0 alone gets a snapshot."""
-    policy, moments = trainer.policy, trainer.optimizer.state
-    _require_finite(policy.adapter, step)
-    parts = {"adapter": policy.adapter, "start": policy.start or {}}
-    parts["engine"] = sync.adapters[sync.version] if sync.version != step else {}
-    for kind in _MOMENTS:
-        parts[kind] = {name: moments[weight][kind] for name, weight in policy.adapter.items() if weight in moments}
-    shards = {f"{kind}/{name}": fsdp.local(tensor) for kind, part in parts.items() for name, tensor in part.items()}
-    names, copies = list(shards), ranks.copy_to_first(list(shards.values()))
-    state = state | {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "updates": int(next(iter(moments.values()))["step"]) if moments else 0,
-        "engine_version": sync.version,
-        "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
-        "shape": _shape(policy.base, policy.settings, policy.layers),
-        "tokenizer": sorted(tokenizer),
-    }
+    def snapshot(self, step: int, **more: Any) -> Arriving:
+        """Start to copy the run as it stands between two steps."""
+        ranks.now_in(f"the saving of step {step}")
+        self.wait()  # one travels at a time
+        policy, moments, sync = self._trainer.policy, self._trainer.optimizer.state, self._sync
+        _require_finite(policy.adapter, step)
+        version = sync.version if sync else step
+        parts = {"adapter": policy.adapter, "start": policy.start or {}}
+        parts["engine"] = sync.adapters[version] if sync and version != step else {}
+        for kind in _MOMENTS:
+            parts[kind] = {name: moments[half][kind] for name, half in policy.adapter.items() if half in moments}
+        names = {kind: list(part) for kind, part in parts.items()}
+        copies = ranks.copy_to_first([fsdp.local(tensor) for part in parts.values() for tensor in part.values()])
+        updates = int(next(iter(moments.values()))["step"]) if moments else 0
+        state = {"step": step, "updates": updates, "engine_version": version, "data": self._position(), **more}
 
-    def finish() -> Snapshot | None:
-        if not (by_rank := copies()):
-            return None
-        joined = (torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in zip(*by_rank, strict=True))
-        tensors = dict(zip(names, joined, strict=True))
-        adapter = {name: tensors.pop(f"adapter/{name}") for name in policy.adapter}
-        start = {name: tensors[f"start/{name}"] for name in policy.start or ()}
-        return Snapshot(state, *_for_original_base(policy, adapter, start), tensors, tokenizer)
+        def arrive() -> Snapshot | None:
+            if not (by_rank := copies()):
+                return None
+            whole = (torch.cat(shards) if len(shards) > 1 else shards[0] for shards in zip(*by_rank, strict=True))
+            return Snapshot(state | self._state, {kind: {name: next(whole) for name in names[kind]} for kind in names})
 
-    return finish
+        return arrive
 
+    def keep(self, arriving: Arriving, log: Callable[[], None]) -> None:
+        """In the background: hold the snapshot for `save_periodic`, or for a stop, and then call `log`."""
+        self._rescue.keep(arriving, self._write_periodic, log)
 
-def write(taken: Snapshot, path: Path, keep: int | None = None) -> None:
-    """Write a checkpoint's folder, and then leave only the newest `keep` periodic ones beside it."""
-    with files.whole_folder(path, _OWN_FILES) as partial:
-        taken.config.save_pretrained(partial)
-        weights = {name: tensor.contiguous() for name, tensor in lora.to_peft(taken.adapter).items()}
-        save_file(weights, partial / _WEIGHTS, {"format": "pt"})
-        save_file(taken.tensors, partial / _TENSORS)
-        (partial / _STATE).write_text(json.dumps(taken.state, indent=1))
-        files.write_all(partial, taken.files)
-    if keep:
-        _rotate(path, taken.step, keep)
+    def wait(self) -> None:
+        """Until the last step is held and logged."""
+        self._rescue.settle()
 
+    def save_periodic(self) -> None:
+        self.wait()
+        self._rescue.save()
+        ranks.barrier()
 
-def keep_earlier_final(opts: Options, step: int) -> None:
-    """Before a run that was extended to `step` replaces its final checkpoint, copy that to where nothing rotates."""
-    folders = files.versions_of(Path(opts.save_path) / FINAL)
-    if folders and (earlier := read(folders[-1])) and earlier.step != step:
-        copy = earlier.path.with_name(f"{FINAL}_step{earlier.step}")
-        files.copy_folder(earlier.path, copy, _OWN_FILES)
-        notice(f"The earlier {FINAL} is now {copy}")
+    def save_best(self, step: int, score: dict[str, Any]) -> None:
+        if snapshot := self.snapshot(step, score=score)():
+            self._write(snapshot, Path(self._opts.save_path) / saved.BEST)
+        ranks.barrier()
+
+    def save_final(self, step: int) -> Path:
+        path = Path(self._opts.save_path) / saved.FINAL
+        if snapshot := self.snapshot(step)():
+            with self._rescue.lock:
+                _keep_earlier_final(path, step)
+                self._write(snapshot, path)
+                self._rescue.forget()
+        ranks.barrier()
+        return path
+
+    def _write_periodic(self, snapshot: Snapshot) -> Path:
+        step = snapshot.state["step"]
+        path = Path(self._opts.ckpt_path) / f"global_step{step}_lora"
+        self._write(snapshot, path)
+        _rotate(path.parent, step, self._opts.max_ckpt_num)
+        return path
+
+    def _write(self, snapshot: Snapshot, path: Path) -> None:
+        rest = dict(snapshot.tensors)
+        adapter = rest.pop("adapter")
+        if self._settings.carves_base:
+            adapter = _for_original_base(adapter, rest["start"])
+        weights = {name: half.contiguous() for name, half in adapters.to_peft(adapter).items()}
+        tensors = {f"{kind}/{name}": tensor for kind, part in rest.items() for name, tensor in part.items()}
+        with self._rescue.lock, files.whole_folder(path, saved.OWN_FILES) as folder:
+            self._config.save_pretrained(folder)
+            save_file(weights, folder / saved.WEIGHTS, {"format": "pt"})
+            save_file(tensors, folder / saved.TENSORS)
+            (folder / saved.STATE).write_text(json.dumps(snapshot.state, indent=1))
+            files.write_all(folder, self._tokenizer)
 
 
 def _require_finite(adapter: Adapter, step: int) -> None:
@@ -177,24 +152,44 @@ def _require_finite(adapter: Adapter, step: int) -> None:
         )
 
 
-def _rank_axis(name: str) -> int:
-    return 0 if ".lora_A." in name else 1
+def _for_original_base(adapter: Adapter, start: Adapter) -> Adapter:
+    """On a carved base the policy is W + scale * (B A - B0 A0): an adapter of twice the rank on the original."""
+    undo = {name: half if adapters.is_a(name) else -half for name, half in start.items()}
+    return {name: torch.cat([half, undo[name]], adapters.rank_axis(name)) for name, half in adapter.items()}
 
 
-def _for_original_base(policy: Policy, adapter: Adapter, start: Adapter) -> tuple[Any, Adapter]:
-    """PEFT's config and tensors, such that loading them on the base as it was published gives the policy."""
-    settings = policy.settings
+def _peft_config(policy: Policy, settings: lora.Settings) -> Any:
     if settings.carves_base:
-        # The policy is W + scale * (B A - B0 A0): an adapter of twice the rank on the original base.
-        undo = {name: tensor if ".lora_A." in name else -tensor for name, tensor in start.items()}
-        adapter = {name: torch.cat([tensor, undo[name]], _rank_axis(name)) for name, tensor in adapter.items()}
         settings = replace(settings, rank=2 * settings.rank, alpha=2 * settings.rank * settings.scale)
     config = lora.saved_config(policy.model, settings, policy.layers)
     config.base_model_name_or_path = policy.base.name
-    return config, adapter
+    return config
 
 
-def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, Any]:
+def _rotate(folder: Path, step: int, keep: int) -> None:
+    """Leave the newest `keep` periodic checkpoints up to `step`."""
+    ours = {}
+    for path in folder.iterdir():
+        name = re.fullmatch(r"global_step(\d+)_lora", path.name)
+        if name and int(name[1]) <= step and (path / saved.STATE).exists():
+            ours[int(name[1])] = path
+    for old in sorted(ours)[:-keep]:
+        files.remove_folder(ours[old], saved.OWN_FILES)
+
+
+def _keep_earlier_final(path: Path, step: int) -> None:
+    """A run that was extended to `step` copies its first result to where nothing rotates."""
+    if (earlier := saved.newest_version(path)) and earlier.step != step:
+        copy = path.with_name(f"{path.name}_step{earlier.step}")
+        files.copy_folder(earlier.path, copy, saved.OWN_FILES)
+        notice(f"The earlier {path.name} is now {copy}")
+
+
+# Resuming
+
+
+def shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, Any]:
+    """What a resume cannot change, by the flag that sets it."""
     config, kinds = base.config.get_text_config(), sorted({layer.rpartition(".")[2] for layer in layers})
     sizes = "x".join(str(getattr(config, key, 0)) for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
     blocks = sorted({int(number) for layer in layers for number in re.findall(r"\.(\d+)\.", layer)[:1]})
@@ -207,59 +202,12 @@ def _shape(base: Base, settings: lora.Settings, layers: list[str]) -> dict[str, 
     }
 
 
-def _rotate(newest: Path, step: int, keep: int) -> None:
-    ours = {}
-    for path in newest.parent.iterdir():
-        name = re.fullmatch(r"global_step(\d+)_lora", path.name)
-        if name and int(name[1]) <= step and (path / _STATE).exists():
-            ours[int(name[1])] = path
-    for old in sorted(ours)[:-keep]:
-        files.remove_folder(ours[old], _OWN_FILES)
-
-
-# Loading
-
-
-def read(path: Path) -> Checkpoint | None:
-    """The checkpoint in a folder; None, with a warning, unless it is whole."""
-    try:
-        state = json.loads((path / _STATE).read_text())
-        if state["format_version"] > FORMAT_VERSION:
-            raise RunError(
-                f"{path} has checkpoint format version {state['format_version']}, and this release reads up to "
-                f"version {FORMAT_VERSION}: update lora-grpo"
-            )
-        for name in (_WEIGHTS, _TENSORS):
-            with safe_open(path / name, "pt"):  # checks the file's length against its header
-                pass
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        notice(f"Warning: {path} is not a whole checkpoint, and is ignored ({error}).")
-        return None
-    return Checkpoint(path, state)
-
-
-def find(opts: Options) -> list[Checkpoint]:
-    """The run's whole checkpoints, one for each step, oldest first. The best one is not among them."""
-    found = {checkpoint.step: checkpoint for checkpoint in map(read, _folders(opts)) if checkpoint}
-    return [found[step] for step in sorted(found)]
-
-
-def best(opts: Options) -> Checkpoint | None:
-    """What --save_best has kept."""
-    folders = files.versions_of(Path(opts.save_path) / BEST)
-    return read(folders[-1]) if folders else None
-
-
-def occupied(opts: Options) -> Path | None:
-    """A checkpoint folder that a fresh run would overwrite or rotate away."""
-    return next(iter(_folders(opts)), None)
-
-
-def _folders(opts: Options) -> list[Path]:
-    found = Path(opts.ckpt_path).glob("global_step*")
-    periodic = [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
-    extended = sorted(Path(opts.save_path).glob(f"{FINAL}_step*[0-9]"))
-    return periodic + extended + files.versions_of(Path(opts.save_path) / FINAL)
+def settings_of(checkpoint: Checkpoint, settings: lora.Settings, skeleton: Any) -> lora.Settings:
+    """In some stored runs, `all-linear` took a mixture of experts' routers and not its experts."""
+    linear = lora.linear(skeleton)
+    if "all-linear" in settings.targets and lora.experts(skeleton) and set(checkpoint.layers()) == set(linear):
+        return replace(settings, targets=linear)
+    return settings
 
 
 def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
@@ -272,3 +220,13 @@ def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
         for name, weight in policy.adapter.items():
             updates = torch.tensor(float(checkpoint.state["updates"]), device=weight.device)
             trainer.optimizer.state[weight] = {"step": updates} | {kind: moments[kind][name] for kind in _MOMENTS}
+
+
+def live_version(checkpoint: Checkpoint | None, policy: Policy, opts: Options) -> tuple[int, Adapter | None]:
+    """What the engine serves first, and its adapter unless that is the trainer's."""
+    if not checkpoint:
+        return 0, None
+    version, last_sync = checkpoint.state["engine_version"], checkpoint.step - checkpoint.step % opts.sync_interval
+    if last_sync <= version < checkpoint.step:  # between two syncs, it goes on with the weights that it had
+        return version, policy.sharded(checkpoint.tensors("engine"))
+    return checkpoint.step, None

@@ -1,119 +1,30 @@
-"""What the loop asks of an engine, and what comes back.
+"""What the loop asks of an engine, and which one a run gets.
 
 Token ids cross this line, and sampled ids are never decoded and encoded again. An engine reads text
-only to look for a stop string.
+only to look for a stop string. What crosses it is defined in `lora_grpo/records.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
-    from lora import Adapter
-    from prompts import Prompt
-
-
-@dataclass(frozen=True)
-class Sampling:
-    n: int  # replies a prompt
-    max_tokens: int  # of a whole reply, the world's tokens included
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    stop_ids: tuple[int, ...] = ()  # with none, every reply runs to full length
-    stop_texts: tuple[str, ...] = ()  # a turn also ends with the token that completes one of these
-
-
-@dataclass
-class Reply:
-    """All that follows a prompt: one turn of the policy, or a whole episode with the world's answers in it."""
-
-    ids: list[int]  # with the stop token, if there was one
-    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut; 0 at the world's tokens
-    finished: bool  # its last turn ended with a stop token or a stop string, and nothing was cut off
-    text: str = ""
-    rewards: dict[str, float] = field(default_factory=dict)
-    reward: float | None = 0.0  # None if it failed: then it has no part in its group's baseline, and no gradient
-    advantage: float = 0.0
-    mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
-    token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
-    teacher_logprobs: list[float] = field(default_factory=list)  # likewise, with --teacher
-    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
-    turns: int = 1
-    turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
-    tool_errors: int = 0
-    tool_lists: dict[int, list[Any]] = field(default_factory=dict)  # results that were lists, by place in `messages`
-    overflowed: bool = False  # it was cut off since the world's answer did not fit
-    failure: str = ""  # why a reward or the environment failed on it
-    tracebacks: dict[str, str] = field(default_factory=dict)  # of the user's code, by the kind of fault
-
-    def __post_init__(self) -> None:
-        if all(self.mask):
-            self.mask = [1] * len(self.ids)
-
-    @property
-    def length(self) -> int:
-        """How many tokens the policy wrote."""
-        return len(self.ids) - (len(self.mask) - sum(self.mask))  # `sum` is several times faster than `count`
-
-    def fail(self, why: str, traceback: str = "") -> None:
-        """The first reason stands."""
-        if not self.failure:
-            self.reward, self.failure = None, why
-            self.tracebacks["failure"] = f"{why}\n{traceback}".strip()
-
-    def written(self, values: Sequence[Any]) -> list[Any]:
-        """Of one value for each token, those at the tokens that the policy wrote."""
-        if all(self.mask):  # so a single turn's ids may be edited with no care for the mask
-            return list(values)
-        return [value for value, is_policys in zip(values, self.mask, strict=True) if is_policys]
-
-    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
-        self.ids += ids
-        self.logprobs += logprobs
-        self.mask += [1] * len(ids)
-
-    def add_answer(self, ids: Sequence[int]) -> None:
-        """Append what the world said."""
-        self.ids += ids
-        self.logprobs += [0.0] * len(ids)
-        self.mask += [0] * len(ids)
-
-
-class World(Protocol):
-    """The other side of one episode."""
-
-    def answer(self, reply: Reply) -> Future[list[int]]:
-        """Called after every turn, a cut-off one too, with `reply.finished` set for that turn. It does not block.
-
-        The result is the ids that stand before the next turn, which leave room for at least one token of it.
-        No ids end the episode, and an exception fails the request. The engine leaves `reply` alone meanwhile.
-        """
-
-
-@dataclass
-class Group:
-    prompt: Prompt
-    replies: list[Reply]
-    version: int = 0  # steps trained into the weights that sampled it
-
-    @property
-    def tied(self) -> bool:
-        return len({reply.reward for reply in self.replies} - {None}) <= 1
-
-
-@dataclass(eq=False)
-class Request:
-    prompt: Prompt
-    seed: int
-    server: int | None = None  # which of this rank's servers must answer; any, by default
-    replies: Future[list[Reply]] = field(default_factory=Future)
-    worlds: Sequence[World] = ()  # one for each reply; with none, a reply is a single turn
+import lora
+from lora_grpo import ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.engines.builtin.engine import BuiltinEngine
+from lora_grpo.engines.sglang import install, naming
+from lora_grpo.engines.sglang.engine import SglangEngine
+from lora_grpo.errors import RunError, notice
+from lora_grpo.layers.models import Base
+from lora_grpo.records import Group as Group
+from lora_grpo.records import Reply as Reply
+from lora_grpo.records import Request, Sampling
+from lora_grpo.run import hardware
+from options import Options
 
 
 class Engine(Protocol):
@@ -154,3 +65,48 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Stop what this engine started. It waits for no other rank, since one may have failed."""
+
+
+def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool) -> Options:
+    """The options with `auto` settled for the dtype, the engine and the sync method."""
+    is_sglang = _uses_sglang(opts, base, settings, layers, has_images)
+    is_bf16, method = base.dtype == torch.bfloat16, opts.sync_method
+    if method == "auto":  # a merge samples faster, but only in fp32 is it exact
+        method = "adapter" if is_bf16 and not (is_sglang and naming.why_not_adapter(layers)) else "merged"
+    return replace(
+        opts, dtype="bf16" if is_bf16 else "fp32", engine_type="sglang" if is_sglang else "builtin", sync_method=method
+    )
+
+
+def start(base: Base, skeleton: Any, layers: list[str], opts: Options) -> Engine:
+    """`skeleton` is the model without weights or an adapter."""
+    ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
+    if opts.engine_type == "sglang":
+        return SglangEngine(base, layers, opts)
+    return BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), background=opts.max_staleness > 0)
+
+
+def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool) -> bool:
+    inexact = install.why_inexact(base.config, opts.prompt_max_len + opts.generate_max_len, has_images)
+    bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
+    if opts.engine_url:
+        if settings.rewrites_base:
+            raise RunError(
+                f"--init_lora_weights {settings.init} rewrites the base weights, and servers at --engine_url take "
+                "only an adapter: choose another initialisation, or drop --engine_url"
+            )
+        if inexact:
+            raise RunError(f"{inexact}. You can drop --engine_url, and use the built-in engine.")
+        if bad_adapter:
+            raise RunError(f"{bad_adapter}. Servers at --engine_url take only an adapter.")
+        return True
+    if opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
+        return False
+    if reason := hardware.why_not_sglang(base) or inexact or bad_adapter:
+        if opts.engine_type == "sglang":
+            raise RunError(f"{reason}. You can use --engine_type builtin instead.")
+        notice(f"{reason}. The built-in engine samples instead.")
+        return False
+    if ranks.local_size() % opts.engine_tp_size:
+        raise RunError(f"--engine_tp_size {opts.engine_tp_size} must divide this machine's {ranks.local_size()} ranks")
+    return True

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 
 def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.device) -> None:
@@ -110,8 +110,3 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a sharded tensor, not a copy."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
-    assert isinstance(like, DTensor)
-    return distribute_tensor(tensor.to(like.device, copy=True), like.device_mesh, like.placements, src_data_rank=None)

@@ -6,19 +6,15 @@ for the engine's rounding and for stale weights. A tensor has one entry for each
 policy wrote, reply after reply, so there is no padding and no mask.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from engine import Group, Reply
-    from options import Options
-    from packing import Pass
+from lora_grpo.layers.passes import Pass
+from lora_grpo.records import Group, Reply
+from options import Options
 
 _MAX_IMPORTANCE = 2.0
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
@@ -35,6 +31,7 @@ def assign_advantages(groups: Sequence[Group], opts: Options) -> None:
     replies = [reply for group in groups for reply in group.replies]
     if opts.advantage_estimator == "reinforce_baseline":
         _whiten([reply for reply in replies if reply.reward is not None])
+    replies += _branches(replies)
     for reply in replies:
         reply.token_advantages = [reply.advantage] * reply.length  # the place for a bonus that differs by token
 
@@ -54,11 +51,19 @@ def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[
 
 def _whiten(replies: Sequence[Reply]) -> None:
     """REINFORCE++ (Hu et al. 2025): mean 0 and deviation 1 over all tokens of the step."""
-    values, lengths = torch.tensor([(reply.advantage, reply.length) for reply in replies], dtype=torch.float64).T
+    values, lengths = torch.tensor([(one.advantage, one.episode_length) for one in replies], dtype=torch.float64).T
     centred = values - (values * lengths).sum() / lengths.sum()
     deviation = ((centred.square() * lengths).sum() / lengths.sum()).sqrt()
     for reply, value in zip(replies, (centred / (deviation + _EPSILON)).tolist(), strict=True):
         reply.advantage = value
+
+
+def _branches(replies: Sequence[Reply]) -> list[Reply]:
+    """An episode counts once in its baseline. Its further sequences, if it has any, share its advantage."""
+    for reply in replies:
+        for _, branch in reply.branches:
+            branch.advantage = reply.advantage
+    return [branch for reply in replies for _, branch in reply.branches]
 
 
 def is_masked(reply: Reply, opts: Options) -> bool:

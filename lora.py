@@ -1,37 +1,27 @@
-"""LoRA through PEFT: targets, injection, initialisation, warm start and a summary.
+"""LoRA through PEFT: targets, injection, initialisation and a summary.
 
 This file imports nothing else of the recipe, so it works alone in another script:
 
     model = lora.inject(model, lora.Settings(rank=16, targets=("q_proj", "v_proj"), init="pissa"))
     print(lora.summary(model))
 
-An `Adapter` maps `<layer>.lora_A.weight` and `<layer>.lora_B.weight` to tensors, where `<layer>` is
-the base model's own name for the layer. One matrix of all routed experts counts as a layer too, named
-as its parameter is (`...experts.down_proj`), with PEFT's shapes: A is [experts * rank, in] and B is
-[out, rank * experts].
+A layer goes by the base model's own name for it. One matrix of all routed experts counts as a layer too, named as
+its parameter is (`...experts.down_proj`).
 """
 
 import importlib.util
-import json
 import math
 import re
-import zlib
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from huggingface_hub import file_exists, snapshot_download
 from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-Adapter = dict[str, Tensor]
-PEFT_PREFIX = "base_model.model."
 _INITS = "true|false|gaussian|orthogonal|olora|pissa|pissa_niter_[0-9]+|eva|corda|loftq"
 _EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
@@ -108,23 +98,18 @@ def linear(model: Any) -> list[str]:
 
 def experts(model: Any) -> dict[str, Any]:
     """The modules that hold routed experts in transformers' common form, by their names in the base model."""
-    found = {base_name(name): module for name, module in model.named_modules() if hasattr(module, "is_transposed")}
+    found = {_base_name(name): module for name, module in model.named_modules() if hasattr(module, "is_transposed")}
     return {name: module for name, module in found.items() if name.endswith(".experts") and module.has_gate}
 
 
-def is_expert(layer: str) -> bool:
+def _is_expert(layer: str) -> bool:
     owner, _, matrix = layer.rpartition(".")
     return owner.endswith(".experts") and matrix in _EXPERT_MATRICES
 
 
-def base_name(name: str) -> str:
+def _base_name(name: str) -> str:
     """PEFT moves whatever it adapts one level down."""
-    return name.removeprefix(PEFT_PREFIX).replace(".base_layer", "")
-
-
-def weight_name(layer: str) -> str:
-    """The base model's name for the parameter that a layer's adapter adds to."""
-    return layer if is_expert(layer) else f"{layer}.weight"
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
 
 def targets(model: Any, settings: Settings, allowed: Collection[str] | None = None) -> list[str]:
@@ -169,7 +154,7 @@ def _all_linear(modules: dict[str, nn.Module], possible: list[str], settings: Se
 
 
 def _named(pattern: str, possible: list[str]) -> list[str]:
-    if is_expert(f".{pattern}"):  # a block's experts are adapted in both matrices or in neither
+    if _is_expert(f".{pattern}"):  # a block's experts are adapted in both matrices or in neither
         pattern = pattern.rpartition(".")[0]
     return [pattern] if pattern in possible else [name for name in possible if _matches(pattern, name)]
 
@@ -200,8 +185,8 @@ def peft_config(settings: Settings, names: Sequence[str]) -> Any:
         r=settings.rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=settings.dropout,
-        target_modules=[name for name in names if not is_expert(name)],
-        target_parameters=[name for name in names if is_expert(name)] or None,
+        target_modules=[name for name in names if not _is_expert(name)],
+        target_parameters=[name for name in names if _is_expert(name)] or None,
         init_lora_weights={"true": True, "false": False}.get(settings.init, settings.init),
         task_type="CAUSAL_LM",
         **extras.get(settings.init, {}),
@@ -223,32 +208,13 @@ def saved_config(model: Any, settings: Settings, names: Sequence[str]) -> Any:
     return config
 
 
-def to_peft(adapter: Adapter) -> Adapter:
-    """Under the names of PEFT's files. It wraps a block's experts once for each matrix, the first one innermost."""
-    inner, outer = (f".experts.{matrix}.lora_" for matrix in _EXPERT_MATRICES)
-    return {
-        PEFT_PREFIX + name.replace(inner, ".experts.base_layer.lora_").replace(outer, ".experts.lora_"): half
-        for name, half in adapter.items()
-    }
-
-
-def from_peft(tensors: Adapter) -> Adapter:
-    """The reverse of `to_peft`. PEFT's prefix may be missing, and an adapter's name may stand before `weight`."""
-    inner, outer = (f".experts.{matrix}.lora_" for matrix in _EXPERT_MATRICES)
-    adapter = {}
-    for key, half in tensors.items():
-        name = re.sub(r"(\.lora_[AB])\.[^.]+\.weight$", r"\1.weight", key.removeprefix(PEFT_PREFIX))
-        adapter[name.replace(".experts.lora_", outer).replace(".experts.base_layer.lora_", inner)] = half
-    return adapter
-
-
 def inject(
     model: Any,
     settings: Settings,
     *,
     allowed: Collection[str] | None = None,
     calibration: Sequence[Tensor] = (),
-    start: Adapter | None = None,
+    start: dict[str, Tensor] | None = None,
 ) -> Any:
     """`model` as a PEFT model with an fp32 adapter.
 
@@ -285,7 +251,7 @@ def inject(
         weight.data = (weight.data if start is None else start[name].to(weight.device, copy=True)).float().contiguous()
     with torch.no_grad():  # PEFT has carved already; doing it here gives a fresh and a resumed run the same bits
         for name, weight in original.items():
-            a, b = pair(adapter, name)
+            a, b = adapter[f"{name}.lora_A.weight"], adapter[f"{name}.lora_B.weight"]
             model.get_submodule(name).base_layer.weight.copy_(weight.float().addmm(b, a, alpha=-settings.scale))
     return wrapped
 
@@ -296,21 +262,11 @@ def layers(model: nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
             matrix = getattr(module, "parameter_name", None)
-            found[f"{base_name(name)}.{matrix}" if matrix else base_name(name)] = module
+            found[f"{_base_name(name)}.{matrix}" if matrix else _base_name(name)] = module
     return found
 
 
-def adapted(adapter: Adapter) -> list[str]:
-    """The layers that an adapter has halves for."""
-    return [name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")]
-
-
-def kind(layer: str) -> str:
-    """What a layer is in every block, such as `q_proj` or `experts.down_proj`."""
-    return ".".join(layer.split(".")[-2 if is_expert(layer) else -1 :])
-
-
-def parameters(model: nn.Module) -> Adapter:
+def parameters(model: nn.Module) -> dict[str, Tensor]:
     """The adapter's own parameters, not copies."""
     return {
         f"{name}.{half}.weight": getattr(layer, half)["default"].weight
@@ -319,134 +275,16 @@ def parameters(model: nn.Module) -> Adapter:
     }
 
 
-def pair(adapter: Adapter, layer: str) -> tuple[Tensor, Tensor]:
-    """A layer's A [rank, in] and B [out, rank]."""
-    return adapter[f"{layer}.lora_A.weight"], adapter[f"{layer}.lora_B.weight"]
-
-
-def by_expert(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The halves for one matrix of `count` experts, as A [experts, rank, in] and B [experts, out, rank]."""
-    return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
-
-
-def rounded(merged: Tensor, name: str) -> Tensor:
-    """An fp32 weight in bf16, each number rounded up or down at random, so that it is right on average.
-
-    To nearest, an update below half of bf16's spacing would vanish. The weight's name seeds the draw, so every
-    rank and every run rounds alike.
-    """
-    generator = torch.Generator(merged.device if merged.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
-    bits = torch.randint(2**16, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
-    return bits.add_(merged.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
-
-
-def count_parameters(model: nn.Module) -> dict[str, int]:
-    return {
-        "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        "total": sum(weight.numel() for weight in model.parameters()),
-        "lora": sum(weight.numel() for weight in parameters(model).values()),
-    }
-
-
 def summary(model: Any) -> str:
-    config, counts, names = model.peft_config["default"], count_parameters(model), layers(model)
-    kinds = ", ".join(dict.fromkeys(map(kind, names)))
+    config, names = model.peft_config["default"], layers(model)
+    kinds = ", ".join(dict.fromkeys(".".join(name.split(".")[-2 if _is_expert(name) else -1 :]) for name in names))
+    total, own = (sum(weight.numel() for weight in some) for some in (model.parameters(), parameters(model).values()))
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     if has_experts and not any(".experts." in name for name in names):
         kinds += "; not the routed experts, which all-linear adapts without dropout or a special initialisation"
     return (
         f"LoRA: rank {config.r}, alpha {config.lora_alpha}, dropout {config.lora_dropout}, "
         f"init {str(config.init_lora_weights).lower()}, on {len(names)} layers ({kinds})\n"
-        f"Parameters: {counts['trainable']:,} trainable of {counts['total']:,} in total; {counts['lora']:,} are LoRA's"
+        f"Parameters: {trainable:,} trainable of {total:,} in total; {own:,} are LoRA's"
     )
-
-
-def warm_start(model: Any, source: str) -> str:
-    """Load a PEFT folder, a Hub name or a bare weights file into the adapter, and say what was loaded."""
-    tensors, config = _read_adapter(source)
-    ours = model.peft_config["default"]
-    tensors = {_without_infix(key): tensor for key, tensor in tensors.items()}
-    wanted = {_without_infix(key): weight for key, weight in parameters(model).items()}
-    if lacking := wanted.keys() - tensors:
-        # The file may be from a run in which `all-linear` left the experts out. They then start from zero.
-        if not all(is_expert(key.rpartition(".lora_")[0]) for key in lacking):
-            raise LoraError(f"{source} lacks {min(lacking)} ({len(lacking)} in all): --target_modules must match it")
-        wanted = {key: weight for key, weight in wanted.items() if key not in lacking}
-    if extra := tensors.keys() - wanted:
-        raise LoraError(
-            f"{source} has an unexpected {min(extra)} ({len(extra)} in all): --target_modules must match it"
-        )
-    for key, weight in wanted.items():
-        if tensors[key].shape != weight.shape:
-            raise LoraError(
-                f"{source}: {key} is {list(tensors[key].shape)}, but {list(weight.shape)} here: "
-                "--lora_rank and --pretrain must match it"
-            )
-    # The same function under our alpha: B takes up the difference in scale.
-    rescale = _scale({"r": ours.r, "lora_alpha": ours.lora_alpha} | config) / (ours.lora_alpha / ours.r)
-    with torch.no_grad():
-        for key, weight in wanted.items():
-            weight.copy_(tensors[key].float() * (rescale if ".lora_B." in key else 1))
-    scaled = f", with B scaled by {rescale:g} for our alpha" if rescale != 1 else ""
-    return f"Loaded {len(wanted)} tensors of rank {ours.r} from {source}{scaled}"
-
-
-def is_adapter(source: str) -> bool:
-    """Whether a folder or Hub name holds a PEFT adapter."""
-    if Path(source).expanduser().exists():
-        return Path(source, "adapter_config.json").expanduser().exists()
-    with suppress(Exception):  # no such name, or no network: loading it as a model will say which
-        return file_exists(source, "adapter_config.json")
-    return False
-
-
-def read(source: str, model: Any) -> tuple[Adapter, float]:
-    """A PEFT folder or Hub name as an adapter of any rank on the blocks of `model`, and its scale."""
-    tensors, config = _read_adapter(source)
-    inside = set(blocks(model).parameters())
-    shapes = {base_name(name): weight.shape for name, weight in model.named_parameters() if weight in inside}
-    names = {_without_infix(name): name.removesuffix(".weight") for name in shapes}
-    adapter = {}
-    for key, half in tensors.items():
-        theirs, _, rest = key.partition(".lora_")
-        if (layer := names.get(_without_infix(weight_name(theirs)))) is None:
-            raise LoraError(f"{source} adapts {theirs}, which is no layer in the blocks of --pretrain")
-        adapter[f"{layer}.lora_{rest}"] = half
-    for layer in adapted(adapter):
-        (a, b), shape = pair(adapter, layer), shapes[weight_name(layer)]
-        if sorted((len(b), a.shape[1])) != sorted(shape[-2:]):
-            raise LoraError(f"{source} is for another model than --pretrain: its {layer} has another shape")
-    return adapter, _scale(config)
-
-
-def _scale(config: dict[str, Any]) -> float:
-    return config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
-
-
-def _without_infix(key: str) -> str:
-    return key.replace("model.language_model.", "model.")  # transformers 4 named Qwen-VL's layers without it
-
-
-def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
-    path = Path(source).expanduser()
-    try:
-        if not path.exists():
-            path = Path(snapshot_download(source, allow_patterns="adapter_*"))
-        if path.is_dir():
-            safe, pickled = path / "adapter_model.safetensors", path / "adapter_model.bin"
-            path = pickled if pickled.exists() and not safe.exists() else safe
-        is_safe = path.suffix == ".safetensors"
-        tensors: Any = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
-        beside = path.with_name("adapter_config.json")
-        config = json.loads(beside.read_text()) if path.stem == "adapter_model" and beside.exists() else {}
-        adapter = from_peft(tensors.get("state_dict", tensors))
-    except Exception as error:
-        raise LoraError(f"cannot read an adapter from {source}: {str(error).splitlines()[0]}") from error
-    merge = "Merge it into its base with PEFT's merge_and_unload(), save that model, and use its folder instead"
-    if config.get("use_dora") or any("lora_magnitude_vector" in key for key in adapter):
-        raise LoraError(f"{source} is a DoRA adapter, and only LoRA is supported. {merge}")
-    if config.get("alpha_pattern") or config.get("rank_pattern"):
-        raise LoraError(f"{source} has a rank or a scale for each layer, and one for all is supported. {merge}")
-    if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
-        raise LoraError(f"{source} needs a rewritten base. {merge}")
-    return adapter, config

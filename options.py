@@ -1,25 +1,23 @@
 """The options of a run. A field here is a flag, with its default, its help and its limits.
 
 `Options.given` is the command line in Python. It adds the defaults that follow from other flags, and the
-options of a file or of a saved run; `Options(...)` takes its values as they are.
+options of a file or of a saved run; `Options(...)` takes its values as they are. An option of type `Any`
+takes text, or from Python the functions, the class or the rows themselves.
 """
 
 import math
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from _lora_grpo.flags import files, idle, logins, peers, values
-from errors import RunError, notice
-
-ARITHMETIC = "arithmetic"
-# The built-in task brings these, wherever a flag does not say otherwise.
-ARITHMETIC_DEFAULTS = {"system_prompt": "Answer briefly.", "generate_max_len": 20, "actor_learning_rate": 1e-4}
-ARITHMETIC_STEPS = 20
+from lora_grpo.arithmetic import ARITHMETIC, ARITHMETIC_DEFAULTS, ARITHMETIC_STEPS
+from lora_grpo.errors import RunError, notice
+from lora_grpo.flags import cli, idle, inherit, logins, peers, values
+from lora_grpo.flags import config as config_file
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
@@ -41,7 +39,7 @@ class Options:
     pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
     dtype: Literal["auto", "bf16", "fp32"] = _model("auto", "auto is bf16 where the hardware has it, else fp32")
     gradient_checkpointing: bool = _model(False, "recompute each layer in the backward pass: less memory, more time")
-    flash_attn: bool = _model(False, "use torch's FlashAttention kernels where the GPU has them")
+    flash_attn: bool = _model(False, "changes nothing: FlashAttention is always used where the GPU and dtype allow")
     adam_offload: bool = _model(False, "keep optimizer state off the GPU while the engine samples")
     seed: int = _model(42, "seeds the adapter, the data order and every reply", at_least=0, below=2**32)
 
@@ -57,9 +55,9 @@ class Options:
     pretrained_lora_path: str = _lora("", "start from this PEFT folder, Hub name, .safetensors, .bin or .pt file")
     freeze_prefix: bool = _lora(False, "keep the vision tower frozen, which it always is")
 
-    prompt_data: str = _data(ARITHMETIC, "files, folders, Hub NAME[:CONFIG]s or the built-in task, by commas")
+    prompt_data: Any = _data(ARITHMETIC, "files, folders, Hub NAME[:CONFIG]s or the built-in task, by commas")
     prompt_split: str = _data("train", "split to train on")
-    eval_data: tuple[str, ...] = _data((), "evaluation sets (default: the prompt data)")
+    eval_data: tuple[Any, ...] = _data((), "evaluation sets (default: the prompt data)")
     eval_split: str = _data("test", "split to evaluate on")
     input_key: str = _data("", "column of the prompt; dots reach nested fields (default: found by name)")
     label_key: str = _data("", "column of the gold answer (default: found by name)")
@@ -82,7 +80,7 @@ class Options:
     max_pixels: int | None = _data(None, "the model sees at most this many pixels of an image", at_least=4096)
     no_shuffle: bool = _data(False, "take the prompts in the order of the file")
 
-    rewards: tuple[str, ...] = _reward(
+    rewards: tuple[Any, ...] = _reward(
         (), "NAME[=WEIGHT] ..., where NAME is accuracy, format, brevity or FILE.py:FUNCTION (default: accuracy)"
     )
     reward_workers: int = _reward(32, "calls of rewards at once, each in a thread", at_least=1)
@@ -91,8 +89,8 @@ class Options:
     overlong_buffer: bool = _reward(False, "DAPO's penalty, from 0 to -1 over the last tokens that a reply may use")
     overlong_buffer_len: int | None = _reward(None, "how many tokens that is (default: a fifth)", at_least=1)
 
-    tools: tuple[str, ...] = _episodes((), "FILE.py:FUNCTION ..., which the model may call")
-    environment: str = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's")
+    tools: tuple[Any, ...] = _episodes((), "FILE.py:FUNCTION ..., which the model may call")
+    environment: Any = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's")
     max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
     rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
@@ -106,7 +104,7 @@ class Options:
     dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement a step", at_least=1)
 
     max_steps: int | None = _update(None, "stop after this many steps; 20 for the built-in task", at_least=1)
-    num_episodes: int | None = _update(None, "passes over the data (default: 1, unless --max_steps)", at_least=1)
+    num_episodes: int | None = _update(None, "epochs over the data (default: 1, unless --max_steps)", at_least=1)
     train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
     micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)
     micro_train_tokens: int | None = _update(
@@ -172,29 +170,32 @@ class Options:
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
 
     @classmethod
+    def parse(cls, argv: Sequence[str] | None = None) -> Self:
+        """The options of a command line; by default, of this process's."""
+        return cls.given(**cli.flags(fields(cls), cls.__doc__, argv))
+
+    @classmethod
     def given(cls, config: str | Path = "", **flags: Any) -> Self:
         """What the command line makes of the same flags: `Options.given(lora_rank=16, rewards=["accuracy"])`."""
-        asked, saved = cls._checked(flags), {}
-        if config:
-            in_file = files.read(Path(config))
-            if files.is_from_a_run(in_file):
-                saved = in_file
-            else:
-                asked = files.overridden(cls._checked(in_file, f" in {config}"), asked)
-        mode = asked.get("mode", "train")
-        if not saved and (mode != "train" or asked.get("load_checkpoint")):
-            saved = files.inherited(files.of_run(asked), mode)
-            known = {option.name for option in fields(cls)}
-            saved = {name: value for name, value in saved.items() if name in known}  # a fork may have had more
-        elif mode != "train":
-            saved = files.inherited(saved, mode)
-        saved.pop("versions", None)
-        saved = files.unresolved(cls._checked(saved, f" in {config}" if config else ""), asked)
-        chosen = files.overridden(saved, asked)
-        opts = cls(**_following_defaults(chosen) | chosen)
+        asked, saved = cls._checked(flags), config_file.read(Path(config)) if config else {}
+        if not inherit.is_from_a_run(saved):
+            asked, saved = inherit.overridden(cls._checked(saved, f" in {config}"), asked), {}
+        mode, defaults = asked.get("mode", "train"), {option.name: option.default for option in fields(cls)}
+        if mode != "train" or (asked.get("load_checkpoint") and not saved):
+            saved = inherit.inherited(saved or inherit.of_run(asked), mode)
+        saved = cls._checked({name: value for name, value in saved.items() if name in defaults})  # a fork had more
+        chosen = inherit.overridden(inherit.unresolved(saved, _derived(defaults | saved), asked), asked)
+        if mode != "export":
+            inherit.require_objects(chosen)
+        chosen = _of_built_in_task(defaults | chosen) | chosen
+        opts = cls(**{"loss_agg_mode": _derived(defaults | chosen)["loss_agg_mode"]} | chosen)
         for line in idle.notices(opts, asked):
             notice(line)
         return opts
+
+    def saved(self) -> dict[str, Any]:
+        """As a run's files hold them."""
+        return {option.name: values.saved(getattr(self, option.name), option.type) for option in fields(self)}
 
     @classmethod
     def _checked(cls, flags: Mapping[str, Any], place: str = "") -> dict[str, Any]:
@@ -219,16 +220,14 @@ class Options:
         self._check_limits()
         self.target_modules = tuple(" ".join(self.target_modules).replace(",", " ").split())
         self.init_lora_weights = self.init_lora_weights.lower()
-        self.lora_alpha = self.lora_alpha or 2 * self.lora_rank
-        self.overlong_buffer_len = self.overlong_buffer_len or max(1, self.generate_max_len // 5)
-        self.train_batch_size = self.train_batch_size or self.rollout_batch_size * self.n_samples_per_prompt
+        for name, value in _derived(vars(self)).items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
         self.engine_url = tuple(map(logins.set_apart, self.engine_url))
         if self.sync_method == "auto" and (self.max_staleness or self.engine_url):
             self.sync_method = "adapter"
         if self.use_wandb and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
             self.use_wandb = "offline"  # so that a resume in another shell does not start to upload
-        if not (self.max_steps or self.num_episodes):
-            self.num_episodes = 1
         self._check_combinations()
         self._check_engine()
 
@@ -287,17 +286,26 @@ class Options:
             raise RunError("--engine_url takes addresses such as http://host:30000, with no query")
 
 
-def _following_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that depend on other flags."""
-    defaults: dict[str, Any] = {}
-    if flags.get("prompt_data", ARITHMETIC) == ARITHMETIC and not flags.get("environment"):
-        defaults |= ARITHMETIC_DEFAULTS
-        if not flags.get("num_episodes"):
-            defaults["max_steps"] = ARITHMETIC_STEPS
-        if flags.get("system_prompt_file") or flags.get("chat_template") == "none":
-            del defaults["system_prompt"]
-        if flags.get("tools"):
-            del defaults["generate_max_len"]  # a call and its result need more room than a sum
-    if flags.get("use_gspo"):
-        defaults["loss_agg_mode"] = "seq-mean-token-mean"
+def _derived(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from other options."""
+    return {
+        "lora_alpha": 2 * options["lora_rank"],
+        "overlong_buffer_len": max(1, options["generate_max_len"] // 5),
+        "train_batch_size": options["rollout_batch_size"] * options["n_samples_per_prompt"],
+        "num_episodes": None if options["max_steps"] else 1,
+        "loss_agg_mode": "seq-mean-token-mean" if options["use_gspo"] else Options.loss_agg_mode,
+    }
+
+
+def _of_built_in_task(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that it brings, if the run is on it."""
+    if options["prompt_data"] != ARITHMETIC or options["environment"]:
+        return {}
+    defaults = dict(ARITHMETIC_DEFAULTS)
+    if not options["num_episodes"]:
+        defaults["max_steps"] = ARITHMETIC_STEPS
+    if options["system_prompt_file"] or options["chat_template"] == "none":
+        del defaults["system_prompt"]
+    if options["tools"]:
+        del defaults["generate_max_len"]  # a call and its result need more room than a sum
     return defaults

@@ -9,103 +9,38 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import chain, groupby, pairwise
+from dataclasses import dataclass, replace
+from itertools import chain, count, groupby, pairwise
+from operator import attrgetter
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import grpo
-import ranks
-from _lora_grpo.layers import paths, segments
-from _lora_grpo.layers.segments import Segment
-from engine import Group, Reply
-from prompts import Prompt
-
-if TYPE_CHECKING:
-    from models import Base
-    from options import Options
+from lora_grpo import ranks
+from lora_grpo.layers import paths, segments
+from lora_grpo.layers.models import Base
+from lora_grpo.layers.passes import Pass as Pass
+from lora_grpo.records import Group, Prompt, Reply
+from options import Options
 
 _CPU_TOKENS, _GPU_TOKENS = 768, 4096  # of a pass, by default
-
-
-@dataclass(eq=False)
-class Pass:
-    """Replies that go through the model together. Each tensor has one entry for each token that the policy wrote."""
-
-    groups: list[Group]  # whole groups, or pieces of them
-    image_token: int | None = None
-    numbers: list[int] = field(default_factory=list)  # each reply's place among all that were planned
-    weights: list[float] = field(default_factory=list)  # what a token of each reply counts in its update's mean
-    is_filler: bool = False  # it only keeps this rank in step with the others
-    old: Tensor | None = None  # log-probs of the policy at the start of the step; the trainer fills these two
-    reference: Tensor | None = None  # and of the policy of step 0
-    read_as: dict[int, list[int]] = field(default_factory=dict)  # a target that is scored as any of these tokens
-
-    @cached_property
-    def replies(self) -> list[Reply]:
-        return [reply for group in self.groups for reply in group.replies]
-
-    @cached_property
-    def lengths(self) -> list[int]:
-        return [reply.length for reply in self.replies]
-
-    @cached_property
-    def reply_segments(self) -> list[Segment]:
-        """Each continues its prompt's last segment. A reply's last token predicts nothing, so it is left out."""
-        prompts = segments.of_prompts([group.prompt for group in self.groups], self.image_token)
-        pairs = zip(prompts, self.groups, strict=True)
-        return [Segment(reply.ids[:-1], prompt) for prompt, group in pairs for reply in group.replies]
-
-    @cached_property
-    def segments(self) -> list[Segment]:
-        """All tokens of the pass, each once, with every segment after the one that it continues."""
-        return [segment for segment in segments.still_needed(self.reply_segments) if segment.ids]
-
-    @cached_property
-    def target(self) -> Tensor:
-        return _end_to_end((reply.written(reply.ids) for reply in self.replies), torch.long)
-
-    @cached_property
-    def advantage(self) -> Tensor:
-        return _end_to_end(reply.token_advantages for reply in self.replies)
-
-    @cached_property
-    def weight(self) -> Tensor:
-        return self.by_token(self.weights)
-
-    @cached_property
-    def sampled(self) -> Tensor:
-        """The log-probs that the engine reported."""
-        return _end_to_end(reply.written(reply.logprobs) for reply in self.replies)
-
-    @cached_property
-    def teacher(self) -> Tensor:
-        return _end_to_end(reply.teacher_logprobs for reply in self.replies)
-
-    def by_token(self, values: Sequence[float]) -> Tensor:
-        """One value for each reply, repeated for each of its tokens."""
-        return _end_to_end([value] * length for value, length in zip(values, self.lengths, strict=True))
+_GROUP_NUMBER = attrgetter("group_number")
 
 
 Update = list[Pass]  # this rank's passes; every rank has as many, since each pass gathers the weights
 
 
-def _end_to_end(parts: Iterable[Sequence[Any]], dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.tensor(list(chain.from_iterable(parts)), dtype=dtype).to(ranks.device(), non_blocking=True)
-
-
 class _Item(NamedTuple):
-    """One reply, with what the plan needs to know of it."""
+    """One sequence, with what the plan needs to know of it. Most episodes are a single one."""
 
-    group_number: int
     number: int
     group: Group
+    group_number: int
     reply: Reply
     weight: float = 0.0
 
@@ -140,13 +75,14 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
     """The step's updates, in order. An update none of whose replies has a gradient is empty."""
-    items, updates = _items(groups), []
-    size = opts.train_batch_size or len(items)
-    for first in range(0, len(items), size):
-        batch = [item for item in items[first : first + size] if not grpo.is_masked(item.reply, opts)]
-        weights = grpo.token_weights([item.reply.length for item in batch], opts.loss_agg_mode, opts.generate_max_len)
-        weighted = (item._replace(weight=weight) for item, weight in zip(batch, weights, strict=True))
-        updates.append(_deal([item for item in weighted if grpo.has_gradient(item.reply, opts)], base, opts))
+    episodes, updates = _episodes(groups), []
+    size = opts.train_batch_size or len(episodes)
+    for first in range(0, len(episodes), size):
+        counted = [items for items in episodes[first : first + size] if not grpo.is_masked(items[0].reply, opts)]
+        lengths = [items[0].reply.episode_length for items in counted]
+        weights = grpo.token_weights(lengths, opts.loss_agg_mode, opts.generate_max_len)
+        items = (item._replace(weight=weight) for items, weight in zip(counted, weights, strict=True) for item in items)
+        updates.append(_deal([item for item in items if grpo.has_gradient(item.reply, opts)], base, opts))
     return updates
 
 
@@ -160,9 +96,9 @@ def scored(
     entropy: bool = True,
     read_as: dict[int, list[int]] | None = None,
 ) -> list[Tensor]:
-    """For each reply, its log-probs and entropies as [2, tokens]. The ranks share the work, and all get all of it."""
+    """Each sequence's log-probs and entropies as [2, tokens]. The ranks share the work, and all get all of it."""
     mine: dict[int, Tensor] = {}
-    for batch in _deal(_items(groups), base, opts):
+    for batch in _deal([*chain(*_episodes(groups))], base, opts):
         batch.read_as = read_as or {}
         values = torch.stack(paths.of(base).logprobs(model, batch, temperature, entropy)).cpu()
         if not batch.is_filler:
@@ -171,9 +107,15 @@ def scored(
     return [found[number] for number in range(len(found))]
 
 
-def _items(groups: Sequence[Group]) -> list[_Item]:
-    found = [(group_number, group, reply) for group_number, group in enumerate(groups) for reply in group.replies]
-    return [_Item(group_number, number, group, reply) for number, (group_number, group, reply) in enumerate(found)]
+def _episodes(groups: Sequence[Group]) -> list[list[_Item]]:
+    """The sequences of each. A branch has a prompt of its own, and so is a group of its own here."""
+    episodes, numbers, branch_numbers = [], count(), count(len(groups))
+    for group_number, group in enumerate(groups):
+        for reply in group.replies:
+            episodes.append([_Item(next(numbers), group, group_number, reply)])
+            for prompt, branch in reply.branches:
+                episodes[-1].append(_Item(next(numbers), replace(group, prompt=prompt), next(branch_numbers), branch))
+    return episodes
 
 
 def _deal(items: list[_Item], base: Base, opts: Options) -> list[Pass]:
@@ -185,7 +127,7 @@ def _deal(items: list[_Item], base: Base, opts: Options) -> list[Pass]:
     path = paths.of(base)
 
     pieces = []
-    for _, of_one_group in groupby(items, key=lambda item: item.group_number):
+    for _, of_one_group in groupby(sorted(items, key=_GROUP_NUMBER), key=_GROUP_NUMBER):
         pieces += _cut(list(of_one_group), path, most_tokens, most_replies)
     pieces.sort(key=lambda piece: piece.beginning)  # prompts that begin alike become neighbours
     hands = [
@@ -205,9 +147,9 @@ def _cut(items: list[_Item], path: paths.Path, most_tokens: int, most_replies: f
     for item in items:
         length = len(item.reply.ids)
         total, longest = total + length, max(longest, length)
-        count = len(pieces[-1].items) + 1 if pieces else 1
-        tokens = path.tokens(len(prompt.ids), count, total, longest)
-        if pieces and tokens <= most_tokens and count <= most_replies:
+        replies = len(pieces[-1].items) + 1 if pieces else 1
+        tokens = path.tokens(len(prompt.ids), replies, total, longest)
+        if pieces and tokens <= most_tokens and replies <= most_replies:
             pieces[-1].items.append(item)
             pieces[-1].tokens = tokens
         else:
@@ -216,11 +158,11 @@ def _cut(items: list[_Item], path: paths.Path, most_tokens: int, most_replies: f
     return pieces
 
 
-def _equal_shares(pieces: list[_Piece], count: int) -> list[list[_Piece]]:
+def _equal_shares(pieces: list[_Piece], hands: int) -> list[list[_Piece]]:
     """Runs of neighbours with about as many tokens each. A piece goes to the share in which its middle lies."""
     costs = [pieces[0].tokens, *(piece.tokens_after(before) for before, piece in pairwise(pieces))]
-    a_share, done = sum(costs) / count, 0
-    shares: list[list[_Piece]] = [[] for _ in range(count)]
+    a_share, done = sum(costs) / hands, 0
+    shares: list[list[_Piece]] = [[] for _ in range(hands)]
     for piece, cost in zip(pieces, costs, strict=True):
         shares[int((done + cost / 2) / a_share)].append(piece)
         done += cost
@@ -249,5 +191,5 @@ def _pass(pieces: list[_Piece], image_token: int | None) -> Pass:
 
 
 def _filler() -> Pass:
-    reply = Reply([0], [0.0], True, token_advantages=[0.0], teacher_logprobs=[0.0])
+    reply = Reply([0], [0.0], True, token_advantages=[0.0])
     return Pass([Group(Prompt(0, "", "", [0], [0], [], "", {}), [reply])], weights=[0.0], is_filler=True)

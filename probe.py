@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 import torch
 
 import fsdp
-import lora
-import ranks
-from engine import Engine, Group, Request, Sampling
-from errors import RunError, notice
-from lora import Adapter
+from engine import Engine
+from lora_grpo import adapters, ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.errors import RunError, notice
+from lora_grpo.records import Group, Prompt, Request, Sampling
 from options import Options
-from prompts import Prompt
 from sync import Sync
 from trainer import Trainer
 
@@ -62,7 +61,7 @@ class Probe:
                 f"{self._noise:.3g}. It serves another model than {policy.base.name}, or lost part of it in a sync."
             )
         # The built-in engine refuses unknown names itself, so one probe of all layers will do.
-        for kind in dict.fromkeys(map(lora.kind, policy.layers)) if self._engine.external else [""]:
+        for kind in dict.fromkeys(map(adapters.kind, policy.layers)) if self._engine.external else [""]:
             self._prove_kind(prompt, kind)
         notice(f"Sync proved: the engine follows a probe adapter (log-prob gap {self._noise:.1g}).")
 
@@ -89,11 +88,12 @@ class Probe:
         policy, generator = self._trainer.policy, torch.Generator().manual_seed(0)
         adapter = dict(policy.adapter)
         for layer in policy.layers:
-            if kind in ("", lora.kind(layer)):
-                a, b = fsdp.whole(adapter[f"{layer}.lora_A.weight"]), adapter[f"{layer}.lora_B.weight"].detach()
-                gain = policy.settings.scale * a.square().sum(0).mean().sqrt().item()
+            if kind in ("", adapters.kind(layer)):
+                name = f"{layer}.lora_B.weight"
+                a, b = fsdp.whole(adapter[f"{layer}.lora_A.weight"]), adapter[name].detach()
+                gain = policy.scale * a.square().sum(0).mean().sqrt().item()
                 noise = torch.randn(b.shape, generator=generator) * size / (gain or 1)
-                adapter[f"{layer}.lora_B.weight"] = b + fsdp.shard_like(noise, b)
+                adapter[name] = b + policy.sharded({name: noise})[name]
         return adapter
 
     def _compare(self, prompt: Prompt, adapter: Adapter) -> tuple[float, float]:
@@ -114,9 +114,8 @@ class Probe:
         opts = self._opts
         if "sync/logprob_gap" not in metrics:
             # Every group was tied or stale, so score one reply under the version that it names.
-            replies = [(group, reply) for group in groups for reply in group.replies if reply.ids]
-            group, reply = replies[step * len(groups[0].replies) % len(replies)]
-            sample = [replace(group, replies=[reply])]
+            group = groups[step % len(groups)]
+            sample = [replace(group, replies=group.replies[:1])]
             logp, entropy = self._trainer.score(sample, opts.temperature, self._sync.adapters[group.version])
             metrics["sync/logprob_gap"] = (logp - _reported(sample)).abs().mean().item()
             metrics.setdefault("actor/entropy", entropy.mean().item())
@@ -139,4 +138,5 @@ class Probe:
 
 
 def _reported(groups: list[Group]) -> torch.Tensor:
-    return torch.tensor([logp for group in groups for reply in group.replies for logp in reply.written(reply.logprobs)])
+    replies = (reply for group in groups for _, reply in group.sequences())
+    return torch.tensor([logp for reply in replies for logp in reply.written(reply.logprobs)])

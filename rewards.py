@@ -3,6 +3,8 @@
 A reward is `score(response, answer, row)`. One that was written for TRL or verl is called as it would be there.
 """
 
+from __future__ import annotations
+
 import asyncio
 import re
 import statistics
@@ -12,15 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import answers
-from _lora_grpo.scoring import conventions
-from _lora_grpo.scoring.conventions import Progress, Scorer, Scores
-from _lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
-from engine import Reply
-from errors import RunError
+from lora_grpo.errors import RunError
+from lora_grpo.grading import answers, conventions
+from lora_grpo.grading.conventions import Progress, Scorer, Scores
+from lora_grpo.records import Prompt, Reply
+from lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
 
 if TYPE_CHECKING:
-    from prompts import Prompt
+    from options import Options
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
@@ -43,7 +44,7 @@ def format(response: str, answer: str, row: Row) -> float:
     return float(opens_with_thought and thinks_once and bool(answers.last_box(conclusion)))
 
 
-def brevity(response: str, answer: str, row: Row, chars: int = 200) -> float:
+def brevity(response: str, answer: str, row: Row, chars: int) -> float:
     """1 up to `chars` characters, falling to 0 over the next 3,000; 0 for a reply with no answer."""
     given = answers.extract(response)
     if given is None:
@@ -75,29 +76,30 @@ def weigh(replies: Sequence[Reply], weights: Mapping[str, float]) -> None:
 class Rewards:
     """The rewards that the specs name, loaded once. The user's own run in another process; leave with `close`."""
 
-    def __init__(
-        self, specs: Sequence[Spec], brevity_chars: int = 200, workers: int = 32, timeout: float = 600.0
-    ) -> None:
+    def __init__(self, specs: Sequence[Spec], opts: Options) -> None:
         self.weights: dict[str, float] = {}
         self.progress = Progress()  # TRL's rewards may read it
         self._built_in: dict[str, Reward] = {
             "accuracy": accuracy,
             "format": format,
-            "brevity": partial(brevity, chars=brevity_chars),
+            "brevity": partial(brevity, chars=opts.brevity_chars),
         }
         self._own: dict[str, Scorer] = {}
         self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
-        self._workers = Workers(workers, timeout)
+        self._workers = Workers(opts.reward_workers, opts.reward_timeout)
         try:
-            for code, weight in map(_with_weight, specs):
-                is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
-                name = name_of(code) if is_ours else self._load(code)
-                if name in self.weights:
-                    raise RunError(f"--rewards names {name} twice")
-                self.weights[name] = weight
+            self.add(specs)
         except BaseException:
             self.close()
             raise
+
+    def add(self, specs: Sequence[Spec]) -> None:
+        for code, weight in map(_with_weight, specs):
+            is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
+            name = name_of(code) if is_ours else self._load(code)
+            if name in self.weights:
+                raise RunError(f"--rewards names {name} twice")
+            self.weights[name] = weight
 
     def _load(self, code: Code) -> str:
         """Load a user's function, and return the name that it is logged under."""
@@ -111,7 +113,7 @@ class Rewards:
         return name
 
     async def score_group(
-        self, prompt: "Prompt", replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Kept] = ()
+        self, prompt: Prompt, replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Kept] = ()
     ) -> None:
         """Fill in the `rewards` of replies that have their `text`, or fail them.
 
@@ -137,28 +139,26 @@ class Rewards:
                 else:
                     reply.rewards |= {name + part: value for part, value in outcome[place].items()}
 
-    async def _call_on_reply(self, name: str, prompt: "Prompt", reply: Reply) -> list[Scores]:
+    async def _call_on_reply(self, name: str, prompt: Prompt, reply: Reply) -> list[Scores]:
         arguments = self._own[name].for_reply(prompt, reply)
         return await self._workers.call(f"reward {name}", prompt.where, conventions.score_reply, *arguments)
 
     async def _call_on_group(
-        self, name: str, prompt: "Prompt", replies: Sequence[Reply], environments: Sequence[Kept]
+        self, name: str, prompt: Prompt, replies: Sequence[Reply], environments: Sequence[Kept]
     ) -> list[Scores]:
         arguments = self._own[name].for_group(prompt, replies, self.progress, [one.key for one in environments])
         return await self._workers.call(
             f"reward {name}", prompt.where, conventions.score_group, *arguments, needs=environments
         )
 
-    async def _call_built_in(self, name: str, prompt: "Prompt", reply: Reply) -> list[Scores]:
+    async def _call_built_in(self, name: str, prompt: Prompt, reply: Reply) -> list[Scores]:
         golds = prompt.alternatives or (prompt.answer,)
         grading = self._graders.submit(self._best, name, reply.text, golds, prompt.row, prompt.text, reply.finished)
         return [{"": await asyncio.wrap_future(grading)}]
 
     def _best(self, name: str, response: str, golds: Sequence[str], row: Row, prompt: str, finished: bool) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
-        opened_thought = prompt.rstrip().endswith("<think>") and not response.lstrip().startswith("<think>")
-        if opened_thought and (name == "format" or "</think>" not in response):
-            response = "<think>" + response  # the chat template wrote it
+        response = answers.opened_thought(prompt, response) + response  # the chat template wrote it
         if name in ("accuracy", "brevity") and not finished and answers.marked(response) is None:
             return 0.0  # the last number of a reply that was cut off is not its answer
         return max(self._built_in[name](response, gold, row) for gold in golds)

@@ -5,8 +5,6 @@ weights that are live at that moment. That is the whole of the bounded queue, an
 plain synchronous loop. Only the main thread talks to other ranks.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 from collections import Counter, deque
@@ -14,21 +12,19 @@ from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import ranks
 import rewards
-from _lora_grpo import loop
-from _lora_grpo.run.rollout_report import Report
-from engine import Engine, Group, Reply, Request, Sampling
-from errors import RunError
-from models import Base
+from engine import Engine
+from lora_grpo import loop, ranks
+from lora_grpo.agents.episodes import Episodes
+from lora_grpo.data.prompts import Prompts
+from lora_grpo.errors import RunError
+from lora_grpo.layers.models import Base
+from lora_grpo.records import Group, Reply, Request, Sampling
+from lora_grpo.run.rollout_report import Report
 from options import Options
-from prompts import Prompts
 from rewards import Rewards
-
-if TYPE_CHECKING:
-    from episodes import Episodes
 
 _SPARE = 2  # failures that an evaluation, or a few further groups, may have however small it is
 
@@ -71,11 +67,14 @@ class Rollout:
             opts, prompts.sources, list(scorer.weights), has_tools=bool(episodes and episodes.schemas)
         )
 
-    def sample(self, step: int, steps: int, version: int) -> tuple[list[Group], dict[str, float]]:
-        """The groups of `step` with their rewards, the same on every rank; and their metrics."""
+    def sample(self, step: int, steps: int, version: int, metrics: dict[str, float]) -> list[Group]:
+        """The groups of `step` with their rewards, the same on every rank; none once the prompts have run out."""
+        ranks.now_in(f"the sampling of step {step}")
         began = perf_counter()
-        self._scorer.progress.global_step, self._scorer.progress.max_steps = step - 1, steps
+        self._scorer.progress.global_step = step - 1
         self._fill_queue(step, steps, version)
+        if not self._queue:
+            return []
         batch = self._queue.popleft()
         sampled = groups = self.finish(batch)
         seconds = batch.seconds
@@ -84,23 +83,32 @@ class Rollout:
             sampled, seconds = groups + more, seconds + more_seconds
             groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]
 
-        metrics = self._report.of(sampled)
+        metrics |= self._report.of(sampled)
         metrics["rollout/staleness"] = fmean(step - 1 - group.version for group in groups)
-        return groups, metrics | {"time/rollout": seconds, "time/wait": perf_counter() - began}
+        metrics |= {"time/rollout": seconds, "time/wait": perf_counter() - began}
+        return groups
+
+    def held_out(
+        self, prompts: Prompts, rows: list[int], sampling: Sampling, parts: dict[str, float], step: int
+    ) -> list[Group]:
+        """Scored groups for an evaluation."""
+        self._scorer.progress.global_step = step
+        return self.finish(self.start(prompts, rows, sampling, parts, "eval", step))
 
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
         queued = [*(batch.rows for batch in self._queue), *self._owed]
         return {"taken": self._order.position, "queued": queued, "ordering": self._prompts.ordering(self._opts)}
 
-    def exhausted(self) -> bool:
-        return not (self._queue or self._owed or self._order.has_more())
+    def _take(self, count: int) -> list[int]:
+        """The next rows to train on: fewer at the end of an epoch, and none after the last."""
+        return self._order.take(count)
 
     def _fill_queue(self, step: int, steps: int, version: int) -> None:
         """Start the batches of this step and of those that may be sampled ahead, unless they are on their way."""
         last = min(step + self._opts.max_staleness, steps)
         for ahead in range(step + len(self._queue), last + 1):
-            rows = self._owed.popleft() if self._owed else self._order.take(self._opts.rollout_batch_size)
+            rows = self._owed.popleft() if self._owed else self._take(self._opts.rollout_batch_size)
             if rows:
                 self._queue.append(self._start_training(rows, ahead, version, spare=0))
 
@@ -110,7 +118,7 @@ class Rollout:
         seconds = 0.0
         for attempt in range(self._opts.dynamic_sampling_tries):
             untied = sum(not group.tied for group in groups + more)
-            rows = self._order.take(len(groups) - untied)
+            rows = self._take(len(groups) - untied)
             if not rows:
                 break
             batch = self._start_training(rows, (step, attempt), version, _SPARE)

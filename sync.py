@@ -5,37 +5,32 @@ disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded
 merging and unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
 """
 
-from __future__ import annotations
-
 import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 import lora
-import ranks
+from engine import Engine
 from fsdp import whole
-from lora import Adapter
-
-if TYPE_CHECKING:
-    from engine import Engine
-    from options import Options
-    from policy_model import Policy
+from lora_grpo import adapters, ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.layers.policy import Policy
+from options import Options
 
 _BUCKET_BYTES = 256 * 2**20
 
 
 class Sync:
-    def __init__(self, policy: Policy, engine: Engine, opts: Options) -> None:
+    def __init__(self, policy: Policy, settings: lora.Settings, engine: Engine, opts: Options) -> None:
         self.version = 0  # steps trained into the live weights
         self.adapters: dict[int, Adapter] = {}  # of every version that an untrained reply may name
         self._policy, self._engine, self._opts = policy, engine, opts
-        self._has_base = engine.external and not policy.settings.rewrites_base
+        self._has_base = engine.external and not settings.rewrites_base
         self._asleep = False
         self._experts = lora.experts(policy.model)
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
@@ -44,7 +39,8 @@ class Sync:
         """Make `adapter` the live version; by default, the trainer's own."""
         lags = self._opts.max_staleness or self._opts.sync_interval > 1  # the trainer will move on meanwhile
         self.adapters[version] = adapter or (self._policy.snapshot() if lags else self._policy.adapter)
-        self.adapters = dict(list(self.adapters.items())[-self._opts.max_staleness - 1 :])
+        while len(self.adapters) > self._opts.max_staleness + 1:
+            del self.adapters[min(self.adapters)]
         cost = self.send(self.adapters[version])
         self.version = version
         return cost
@@ -56,12 +52,14 @@ class Sync:
             self._engine.sleep()
             self._asleep, self._has_base = True, False
         elif opts.sync_method != "adapter" and opts.sync_interval == 1 and not opts.max_staleness:
-            self._engine.discard({lora.weight_name(layer) for layer in self._policy.layers})
+            self._engine.discard({adapters.weight_name(layer) for layer in self._policy.layers})
 
     def after_training(self, step: int) -> dict[str, float]:
         if step % self._opts.sync_interval == 0:
             return self.publish(step)
-        return self.send(self.adapters[self.version]) if self._asleep else {"sync/bytes": 0}
+        if self._asleep:
+            return self.send(self.adapters[self.version])
+        return {"sync/bytes": 0}
 
     @contextmanager
     def current(self, step: int) -> Iterator[None]:
@@ -88,7 +86,7 @@ class Sync:
                 self._send_weights(None)
             halves = {name: whole(half).to(policy.base.dtype) for name, half in adapter.items()}
             self._bytes += sum(half.nbytes for half in halves.values())
-            engine.load_adapter(halves, policy.settings.scale)
+            engine.load_adapter(halves, policy.scale)
             del halves
         if self._asleep:
             ranks.free_gpu_cache()
@@ -128,9 +126,9 @@ class Sync:
         """The adapted layers, and the rest too if the engine lacks it, gathered and merged one at a time."""
         bucket: dict[str, Tensor] = {}
         size = 0
-        adapted = {lora.weight_name(layer): layer for layer in self._policy.layers}
+        adapted = {adapters.weight_name(layer): layer for layer in self._policy.layers}
         for key, weight in self._policy.model.state_dict().items():
-            name = lora.base_name(key)
+            name = adapters.base_name(key)
             if ".lora_" in name or (self._has_base and name not in adapted):
                 continue
             weight = whole(weight)
@@ -143,16 +141,16 @@ class Sync:
         yield bucket
 
     def _merged(self, weight: Tensor, adapter: Adapter, layer: str) -> Tensor:
-        a, b = map(whole, lora.pair(adapter, layer))
-        if lora.is_expert(layer):
-            a, b = lora.by_expert(a, b, len(weight))
+        a, b = map(whole, adapters.pair(adapter, layer))
+        if adapters.is_expert(layer):
+            a, b = adapters.by_expert(a, b, len(weight))
             factors = (a.mT, b.mT) if self._experts[layer.rpartition(".")[0]].is_transposed else (b, a)
-            exact = weight.float().baddbmm(*factors, alpha=self._policy.settings.scale)
+            exact = weight.float().baddbmm(*factors, alpha=self._policy.scale)
         else:
-            exact = weight.float().addmm(b, a, alpha=self._policy.settings.scale)
+            exact = weight.float().addmm(b, a, alpha=self._policy.scale)
         if weight.dtype == torch.float32:
             return exact
-        merged = lora.rounded(exact, lora.weight_name(layer))
+        merged = adapters.rounded(exact, adapters.weight_name(layer))
         change = exact.sub_(weight)  # how much of it is left is measured along it
         self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
         self._change = self._change + change.square().sum()

@@ -2,68 +2,222 @@
 
     torchrun --nproc-per-node 8 train_colocate.py --lora_rank 64 [flags]     (--help lists them)
 
-Each step samples a group of replies for each prompt, scores them, and moves the adapter towards
-those that beat their group. `grpo.py` has the objective, and says where it departs from the paper.
+Each step samples a group of replies for each prompt, scores them, and moves the adapter towards those that beat
+their group. `train` is that loop, and `start` wires its parts. `grpo.py` says where it departs from the paper.
 """
 
-import _lora_grpo  # noqa: F401  (first, so that a user's own cli.py or rewards.py cannot take the place of ours)
-import cli
-from errors import reported_once
+from lora_grpo.errors import notice, reported_once
+from lora_grpo.imports import siblings
+
+with siblings(__file__):  # the files beside this one, even if the caller has a rewards.py or an options.py too
+    from options import Options
 
 if __name__ == "__main__":  # before the slow imports, so that --help and a wrong flag answer at once
     with reported_once():
-        _options = cli.parse()
+        _options = Options.parse()
 
-import grpo
-import packing
-import ranks
-import startup
-from _lora_grpo.run import modes
-from metrics import timed
-from options import Options
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lora_grpo import ranks
+from lora_grpo.layers import adapter_files, models, patches, paths
+from lora_grpo.layers.models import Base
+from lora_grpo.layers.policy import Policy
+from lora_grpo.run import evaluation, merging, resume, tasks
+from lora_grpo.run.evaluation import Evaluator
+from lora_grpo.run.log import Log, timed
+from lora_grpo.run.saved import Checkpoint
+from lora_grpo.run.session import Session
+from lora_grpo.run.teacher import Teacher, describe_teacher
+
+with siblings(__file__):
+    import ckpt
+    import engine
+    import fsdp
+    import grpo
+    import lora
+    import packing
+    from probe import Probe
+    from rewards import Rewards
+    from rollout import Rollout
+    from sync import Sync
+    from trainer import Trainer
 
 
-def train(opts: Options) -> startup.Outcome:
-    """Train to the end, and return the adapter's folder and the last held-out scores."""
-    with startup.start(opts) as run:
-        opts, rollout, trainer, sync = run.opts, run.rollout, run.trainer, run.sync
-        for step in run.steps_to_go():
+@dataclass
+class Run:
+    opts: Options  # with every `auto` and default path filled in
+    done: int  # steps that an earlier launch has trained
+    steps: int
+    rollout: Rollout
+    teacher: Teacher | None
+    trainer: Trainer
+    sync: Sync
+    probe: Probe
+    saver: ckpt.Saver
+    evaluator: Evaluator
+    log: Log
+
+
+@dataclass
+class Outcome:
+    adapter: Path  # a plain PEFT folder
+    scores: dict[str, float]  # of the last evaluation, by tag
+
+
+def train(opts: Options) -> Outcome:
+    with start(opts) as run:
+        opts, trainer, sync, saver, done = run.opts, run.trainer, run.sync, run.saver, run.done
+        if opts.eval_steps and done % opts.eval_steps == 0:
+            evaluate(run, done)
+        for step in range(done + 1, run.steps + 1):
             metrics: dict[str, float] = {}
             with timed(metrics, "time/step"):
-                groups, sampled = rollout.sample(step, run.steps, sync.version)  # replies, with their rewards
-                metrics |= sampled
-                grpo.assign_advantages(groups, opts)  # one for each token
+                groups = run.rollout.sample(step, run.steps, sync.version, metrics)  # replies, with their rewards
+                if not groups:
+                    break  # the prompts have run out
+                grpo.assign_advantages(groups, opts)
                 with timed(metrics, "time/train"):
                     sync.before_training()
+                    if run.teacher:
+                        run.teacher.score(groups)
                     updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
-                    with trainer.training(updates, step, run.steps, metrics):
-                        trainer.score_passes(groups, updates)  # old, reference and teacher's log-probs, as needed
-                        for update in updates * opts.max_epochs:
-                            for batch in update:
-                                logp, entropy = trainer.forward(batch)
-                                loss, logged = grpo.pass_loss(logp, entropy, batch, opts)
-                                trainer.backward(batch, loss, logged)
-                                del logp, entropy, loss, logged  # a spent graph would fragment the next pass's memory
-                            trainer.apply()  # clip the gradient, and take one step of AdamW
+                    metrics |= trainer.train(updates, grpo.pass_loss, step, grpo.learning_rate(step, run.steps, opts))
                     run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
                 with timed(metrics, "time/sync"):
                     metrics |= sync.after_training(step)
-            run.record(step, groups, metrics)  # log, and evaluate and save where that is due
-        return run.finish()
+                snapshot = saver.snapshot(step)
+            saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
+            done = step
+            if opts.save_steps and step % opts.save_steps == 0:
+                saver.save_periodic()
+            if opts.eval_steps and step % opts.eval_steps == 0:
+                evaluate(run, step)
+        evaluate(run, done)
+        adapter = saver.save_final(done)
+        run.evaluator.sum_up()
+        return Outcome(adapter, run.log.scores(done))
+
+
+def evaluate(run: Run, step: int) -> None:
+    """Score the trainer's weights on the held-out sets, unless this step has its scores."""
+    run.saver.wait()
+    if not run.evaluator.sets or run.log.scores(step):
+        return
+    with run.sync.current(step):
+        results = run.evaluator.evaluate(step, f"step {step}")
+    if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
+        run.saver.save_best(step, score)
+    run.log.add(step, run.evaluator.tags(results, step))  # last, since this marks the evaluation as done
+
+
+@contextmanager
+def start(opts: Options) -> Iterator[Run]:
+    """The parts of a run, with an engine that is proved to follow. If the block fails, the last step is saved."""
+    with Session(opts) as session:  # the ranks, the signals and the run's folder
+        # All that needs no weights comes first, so that a mistake costs seconds.
+        opts = session.opts
+        settings = lora_settings(opts)
+        rewards = session.own(Rewards(opts.rewards, opts))
+        resumed = resume.starting_point(opts)
+        base = models.describe(opts)
+        teachers_base = describe_teacher(base, opts) if opts.teacher else None
+        opts, task = tasks.load(opts, base, session)  # the prompts, the held-out sets, and any tools or environment
+        rewards.add(task.default_rewards)
+        task.check(list(rewards.weights), opts)
+        skeleton = base.skeleton()
+        if resumed:
+            settings = ckpt.settings_of(resumed, settings, skeleton)
+        layers = lora.targets(skeleton, settings)
+        opts = engine.choose(opts, base, settings, layers, task.has_images)
+        if resumed:
+            resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
+        session.begin(opts)
+
+        calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
+        policy = load_policy(base, settings, opts, resumed, calibration)
+        teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
+        trainer = Trainer(policy, opts)
+        if resumed:
+            ckpt.restore(resumed, trainer)
+        done = resumed.step if resumed else 0
+
+        sampler = session.own(engine.start(base, skeleton, layers, opts))
+        sync = Sync(policy, settings, sampler, opts)
+        probe = Probe(trainer, sampler, sync, opts)
+        probe.prove(task.probe_prompt())
+        sync.publish(*ckpt.live_version(resumed, policy, opts))
+
+        position = resumed.state["data"] if resumed else None
+        rewards.progress.max_steps = steps = task.steps(opts)
+        rollout = Rollout(sampler, base, task.train, rewards, opts, position, task.episodes)
+        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync)
+        log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
+        evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
+        yield Run(opts, done, steps, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
+
+
+def lora_settings(opts: Options) -> lora.Settings:
+    return lora.Settings(
+        opts.lora_rank, opts.lora_alpha, opts.lora_dropout, opts.target_modules, opts.init_lora_weights
+    )
+
+
+def load_policy(
+    base: Base, settings: lora.Settings, opts: Options, resumed: Checkpoint | None = None, calibration: Any = ()
+) -> Policy:
+    """The base with the adapter of step 0, sharded. Only rank 0 reads the weights."""
+    torch.manual_seed(opts.seed)
+    fingerprint, has_moved = "", False
+    if ranks.rank() == 0:
+        model = base.weights()
+        fingerprint = models.fingerprint(model)
+        if not resumed and (settings.rewrites_base or settings.calibrates):
+            model.to(ranks.device())  # decompositions are slow on a CPU
+        wrapped = lora.inject(model, settings, calibration=calibration, start=resumed.start() if resumed else None)
+        if opts.pretrained_lora_path and not resumed:
+            adapter_files.warm_start(lora.parameters(model), settings.rank, settings.scale, opts.pretrained_lora_path)
+        notice(lora.summary(wrapped))
+        has_moved = any(half.any() for name, half in lora.parameters(model).items() if ".lora_B." in name)
+    else:
+        model = base.skeleton()
+        lora.inject(model, replace(settings, init="true", targets=lora.targets(model, settings)))
+    fingerprint, has_moved = ranks.gather((fingerprint, has_moved))[0]
+
+    overlay = shard(model, base, opts.gradient_checkpointing)
+    policy = Policy(base, model, lora.blocks(model), lora.parameters(model), settings.scale, fingerprint, overlay)
+    policy.start = policy.snapshot() if has_moved or settings.rewrites_base else None
+    policy.start_is_base = settings.rewrites_base
+    return policy
+
+
+def shard(model: Any, base: Base, gradient_checkpointing: bool = False) -> patches.Overlay:
+    """Give a model our faster layers, prove that it can compute a shared token once, and apply FSDP2."""
+    blocks = lora.blocks(model)
+    overlay = patches.for_training(model, blocks, lora.layers(model), lora.experts(model), gradient_checkpointing)
+    paths.choose(model, blocks, base)
+    fsdp.shard(model, blocks, base.dtype, ranks.device())
+    return overlay
 
 
 def bench(opts: Options) -> None:
-    """Score the base model and the run's checkpoints."""
-    modes.bench(opts)
-
-
-def export(opts: Options) -> None:
-    """Merge a checkpoint into the base model."""
-    modes.export(opts)
+    """Score the base model and the run's checkpoints, or the one that --checkpoint names."""
+    with start(opts) as run:
+        policy = run.trainer.policy
+        for label, step, adapter in evaluation.contestants(policy, run.opts):
+            policy.load(adapter)  # a teacher's KL is measured in the trainer
+            run.sync.send(policy.adapter)
+            run.log.write(step, run.evaluator.tags(run.evaluator.evaluate(step, label), step))
+        run.evaluator.sum_up()
 
 
 def main(opts: Options) -> None:
-    {"train": train, "bench": bench, "export": export}[opts.mode](opts)
+    {"train": train, "bench": bench, "export": merging.export}[opts.mode](opts)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def _sum_of_three(rng: random.Random) -> list[dict[str, Any]]:
 
 def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
     """One step's problems. Every step repeats them, so all steps are the same work."""
-    import datafiles
+    from lora_grpo.data import datafiles
 
     if work.turns > 1:
         rng = random.Random(0)
@@ -122,10 +122,10 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
         flags += f" --tools {_CALCULATOR}:calculator --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
     from safetensors.torch import load_file
 
-    import cli
     import train_colocate
+    from options import Options
 
-    train_colocate.main(cli.parse([*flags.split(), *args.flags.split()]))
+    train_colocate.main(Options.parse([*flags.split(), *args.flags.split()]))
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
     return {
@@ -235,7 +235,7 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     import torch
     import transformers
 
-    from _lora_grpo.layers import matmul
+    from lora_grpo.layers import matmul
 
     on_gpu = torch.cuda.is_available()
     size = 8192 if on_gpu else 2048
@@ -278,7 +278,7 @@ def _pin_to_cores() -> None:
     engines, trainers = ({core} for core in sorted(os.sched_getaffinity(0))[:2])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, trainers)
-    from _lora_grpo.sglang.process import OwnServer
+    from lora_grpo.engines.sglang.process import OwnServer
 
     start = OwnServer.__init__
 
@@ -351,9 +351,8 @@ def _planning(args: argparse.Namespace) -> None:
     from unittest.mock import patch
 
     import packing
-    from engine import Group, Reply
+    from lora_grpo.records import Group, Prompt, Reply
     from options import Options
-    from prompts import Prompt
 
     rng, groups = random.Random(0), []
     for number in range(1024):
@@ -361,9 +360,9 @@ def _planning(args: argparse.Namespace) -> None:
         lengths = [rng.randint(1, 2048) for _ in range(16)]
         replies = [Reply([1] * n, [0.0] * n, True, token_advantages=[1.0] * n) for n in lengths]
         groups.append(Group(Prompt(number, "", "", ids, ids, [], "", {}), replies))
-    base: Any = SimpleNamespace(shares_prompts=True, image_token=None)
+    base: Any = SimpleNamespace(why_plain="", image_token=None)
     for size in (1, 64):
-        with patch("ranks.rank", return_value=0), patch("ranks.size", return_value=size):
+        with patch("lora_grpo.ranks.rank", return_value=0), patch("lora_grpo.ranks.size", return_value=size):
             began = time.perf_counter()
             packing.plan(groups, base, Options(rollout_batch_size=1024, n_samples_per_prompt=16))
             print(f"planning: {time.perf_counter() - began:.2f} s for {size} ranks")

@@ -28,17 +28,16 @@ from gpu_checks import inputs
 from gpu_checks.profile import RandomBase, qwen_7b
 
 import ckpt
-import cli
 import fsdp
 import grpo
-import lora
-import models
 import packing
-import policy_model
-from engine import Group, Reply
+import train_colocate
+from lora_grpo.adapters import Adapter
+from lora_grpo.engines.sglang.engine import SglangEngine
+from lora_grpo.layers import models
+from lora_grpo.records import Group, Prompt, Reply
+from lora_grpo.run.rescue import Rescue
 from options import Options
-from prompts import Prompt
-from sglang_engine import SglangEngine
 from sync import Sync
 from trainer import Trainer
 
@@ -129,15 +128,15 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         "torch.utils._foreach_utils._get_foreach_kernels_supported_devices": lambda: ["meta"],
         "torch.optim.adam._device_dtype_check_for_fused": Mock(),
         "torch.UntypedStorage.resize_": resize,
-        "ranks.device": lambda: _DEVICE,
-        "ranks.gather": lambda value: [value] * _RANKS,
-        "ranks.barrier": Mock(),
-        "ranks.wait_for_device": synchronize,
-        "_lora_grpo.run.memory.free": lambda: _CARD_BYTES - counter.memory.now,
+        "lora_grpo.ranks.device": lambda: _DEVICE,
+        "lora_grpo.ranks.gather": lambda value: [value] * _RANKS,
+        "lora_grpo.ranks.barrier": Mock(),
+        "lora_grpo.ranks.wait_for_device": synchronize,
+        "lora_grpo.run.memory.free": lambda: _CARD_BYTES - counter.memory.now,
         # These read the weights' values.
-        "models.fingerprint": lambda model: "",
-        "_lora_grpo.layers.proof.why_not": lambda model, device: "",
-        "policy_model.any": lambda halves: False,
+        "lora_grpo.layers.models.fingerprint": lambda model: "",
+        "lora_grpo.layers.proof.why_not": lambda model, blocks, device: "",
+        "train_colocate.any": lambda halves: False,
     }
     with ExitStack() as stack:
         for name, replacement in replacements.items():
@@ -145,7 +144,7 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         yield
 
 
-def _as_sglang_does(halves: lora.Adapter, scale: float) -> None:
+def _as_sglang_does(halves: Adapter, scale: float) -> None:
     SglangEngine.load_adapter(Mock(), halves, scale)  # with the copies off the device, and no server
 
 
@@ -159,44 +158,40 @@ def _groups(opts: Options) -> list[Group]:
     return groups
 
 
-def _step(trainer: Trainer, sync: Sync, opts: Options) -> Iterator[str]:
-    """The loop of `train_colocate.py`, which stops to name each stage that it has done."""
+def _step(trainer: Trainer, sync: Sync, saver: ckpt.Saver, opts: Options) -> Iterator[str]:
+    """A step without its sampling, which stops to name each stage that it has done."""
     groups = _groups(opts)
     grpo.assign_advantages(groups, opts)
     sync.before_training()
     updates = packing.plan(groups, trainer.policy.base, opts)
-    with trainer.training(updates, 1, 1, {}):
-        trainer.score_passes(groups, updates)
-        yield "old and reference log-probs"
-        for update in updates:
-            for batch in update:
-                trainer.backward(batch, *grpo.pass_loss(*trainer.forward(batch), batch, opts))
-            trainer.apply()
-    yield f"{len(updates)} updates in {sum(map(len, updates))} passes"
+    trainer.train(updates, grpo.pass_loss, 1, opts.actor_learning_rate)
+    yield f"old and reference log-probs, and {len(updates)} updates in {sum(map(len, updates))} passes"
     sync.after_training(1)
     yield "sync, after sleep"
-    ckpt.snapshot(trainer, sync, 1, {}, {})
+    saver.snapshot(1)
     yield "snapshot"
 
 
 def _main(layers: int = 28) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        opts = cli.parse(["--pretrain", str(inputs.model("qwen2", Path(folder))), *_FLAGS.split()])
+        opts = Options.parse(["--pretrain", str(inputs.model("qwen2", Path(folder))), *_FLAGS.split()])
         base = RandomBase(**vars(replace(models.describe(opts), config=qwen_7b(layers))))
     counter = _Counter()
     with _as_rank_0_on_a_gpu(counter):
-        policy = policy_model.load_policy(base, lora.Settings(opts.lora_rank), gradient_checkpointing=True)
+        settings = train_colocate.lora_settings(opts)
+        policy = train_colocate.load_policy(base, settings, opts)
         # A mock's own methods would keep the weights that they are given.
         engine = Mock(external=True, load_weights=lambda bucket: None, load_adapter=_as_sglang_does)
-        trainer, sync = Trainer(policy, opts), Sync(policy, engine, opts)
+        trainer, sync = Trainer(policy, opts), Sync(policy, settings, engine, opts)
+        saver = ckpt.Saver(trainer, settings, opts, Rescue(), dict, sync)
         for weight in policy.model.parameters():
             counter.memory.see(fsdp.local(weight).untyped_storage())
         with counter:
-            for _ in _step(trainer, sync, opts):  # the first step makes AdamW's moments
+            for _ in _step(trainer, sync, saver, opts):  # the first step makes AdamW's moments
                 counter.counts.clear()
             counter.memory.take_peak()
             total: Counter[str] = Counter()
-            for stage in _step(trainer, sync, opts):
+            for stage in _step(trainer, sync, saver, opts):
                 total += counter.counts
                 counts = "".join(f"{count:,} {name}, " for name, count in sorted(counter.counts.items()))
                 print(f"{stage}: {counts}{counter.memory.take_peak() / 1e9:.1f} GB at most")

@@ -192,7 +192,7 @@ def check_same(run: Path, unbroken: Path) -> None:
 
 
 def soak(folder: Path, hits: list[Hit], engine: str) -> None:
-    from _lora_grpo import tiny  # here, since it imports torch, which --help can do without
+    from gpu_checks import tiny  # here, since it imports torch, which --help can do without
 
     model = tiny.build("llama", folder / "model")
     (folder / "reward.py").write_text(REWARD)

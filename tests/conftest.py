@@ -1,13 +1,15 @@
 import functools
 import os
+import sys
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the oracles are exact on a CPU; scripts/check_gpu.py is for GPUs
 os.environ["OMP_NUM_THREADS"] = "1"  # in the tests' child processes too: each worker has one core
+sys.modules["fla"] = None  # transformers would hand flash-linear-attention the oracles' CPU tensors
 
 import hypothesis
 import pytest
-import tiny
 import torch
+from gpu_checks import tiny
 
 pytest.register_assert_rewrite("support")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

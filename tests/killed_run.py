@@ -21,15 +21,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
+from lora_grpo.run.running import Run
 
 import ckpt
-import cli
-import ranks
 import train_colocate
-from _lora_grpo.run import pulse
-from _lora_grpo.run.rescue import Rescue
-from _lora_grpo.run.running import Run
-from errors import reported_once
+from lora_grpo import ranks
+from lora_grpo.errors import reported_once
+from lora_grpo.run import pulse
+from lora_grpo.run.rescue import Rescue
+from options import Options
 
 
 def hang(*args, **kwargs):
@@ -113,7 +113,7 @@ def be_rank(rank, job, port, folder):
     if job.get("fault"):
         plant(**job["fault"])
     with reported_once():
-        train_colocate.main(cli.parse(job["flags"]))
+        train_colocate.main(Options.parse(job["flags"]))
         ranks.stop()
     os._exit(0)
 
@@ -151,7 +151,7 @@ def main(file):
                         signal.signal(signal.SIGTERM, signal.SIG_DFL)
                         be_rank(rank, job, reserved.getsockname()[1], folder)
                 statuses = wait_for(started[-job["ranks"] :])
-            run = Path(cli.parse(job["flags"]).save_path)
+            run = Path(Options.parse(job["flags"]).save_path)
             saved = sorted(int(path.name[11:-5]) for path in run.glob("global_step*_lora"))
             results[name] = dict(statuses=statuses, saved=saved, output=(folder / "output").read_text())
             results[name]["hidden"] = [path.name for path in run.glob(".partial*")]

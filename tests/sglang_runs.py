@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
-import cli
-import ranks
-import sglang_engine
 import train_colocate
-from _lora_grpo.sglang import naming
-from _lora_grpo.sglang.process import OwnServer
-from errors import RunError
+from lora_grpo import ranks
+from lora_grpo.engines.sglang import engine as sglang_engine
+from lora_grpo.engines.sglang import naming
+from lora_grpo.engines.sglang.process import OwnServer
+from lora_grpo.errors import RunError
+from options import Options
 
 servers, real_free = [], ranks.free_gpu_cache
 calls, loaded, later_turns = [], [], []  # what the current job did
@@ -62,7 +62,7 @@ sglang_engine.OwnServer = shared
 ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():
-    opts, error = cli.parse(flags), ""
+    opts, error = Options.parse(flags), ""
     gc.collect()  # the last job's sharded model is freed here, not by a thread in the middle of this job
     for record in (calls, loaded, later_turns):
         record.clear()

@@ -12,9 +12,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import cli
-import lora
 import train_colocate
+from lora_grpo import adapters
+from options import Options
 
 ROOT = Path(__file__).parents[1]
 REWARD = f"{ROOT}/tests/noisy_reward.py:score"
@@ -33,7 +33,7 @@ def flags(model, out, more=""):
 
 def run(model, out, more=""):
     """Train in this process, on one rank."""
-    train_colocate.main(cli.parse(flags(model, out, more)))
+    train_colocate.main(Options.parse(flags(model, out, more)))
     return Path(out)
 
 
@@ -43,6 +43,7 @@ def torchrun(ranks, *arguments):
         "-m",
         "torch.distributed.run",
         "--standalone",
+        "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
         *map(str, arguments),
     ]
@@ -146,7 +147,7 @@ def assert_sampled_by_checkpoints(model, out, tolerance=1e-4, steps=None):
 
 def at_start(policy, out):
     """Set a plain PEFT model to the run's first adapter, and give its trainable weights under our names."""
-    weights = lora.from_peft({name: weight for name, weight in policy.named_parameters() if weight.requires_grad})
+    weights = adapters.from_peft({name: weight for name, weight in policy.named_parameters() if weight.requires_grad})
     start = stored(out, "start")
     assert weights.keys() == start.keys()  # plain PEFT adapts the very layers that were trained
     for name, tensor in start.items():

@@ -14,11 +14,11 @@ from test_turns import CHATML, TOKENS, hermes, tokenizer_of
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import add_response_schema
 
-from _lora_grpo.agents import calls
-from _lora_grpo.agents.calls import Call
-from _lora_grpo.agents.template import Template
-from _lora_grpo.data.chat import Chat
-from errors import RunError
+from lora_grpo.agents import calls
+from lora_grpo.agents.calls import Call
+from lora_grpo.agents.template import Template
+from lora_grpo.data.chat import Chat
+from lora_grpo.errors import RunError
 from options import Options
 
 

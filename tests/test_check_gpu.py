@@ -39,7 +39,7 @@ if any(word.endswith("jobs.json") for word in sys.orig_argv) and "torch.distribu
             raise RuntimeError("no kernel for this")
         backward(self, batch, loss * (1 if self._opts.teacher else 1.01), logged)
     trainer.Trainer.backward = broken
-    from _lora_grpo.layers import attention
+    from lora_grpo.layers import attention
     attention._with_sink_key = None
 sys.modules["sglang"] = None
 """

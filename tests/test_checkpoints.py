@@ -8,16 +8,16 @@ import shutil
 import threading
 
 import pytest
-import tiny
 import torch
+from gpu_checks import tiny
 from safetensors.torch import load_file
 from support import ROOT, adapter, assert_close, lines, metrics, plain_model, run, stored, write_lines
 
 import ckpt
-import cli
-import ranks
 import train_colocate
-from errors import RunError
+from lora_grpo import ranks
+from lora_grpo.errors import RunError
+from options import Options
 from trainer import Trainer
 
 
@@ -51,16 +51,16 @@ def test_a_resume_starts_from_the_runs_options(llama, tmp_path, has_options_file
     unbroken, out = run(llama, tmp_path / "unbroken", more), run(llama, tmp_path / "run", f"{more} --max_steps 2")
     if not has_options_file:
         (out / "options.json").unlink()
-    train_colocate.main(cli.parse(f"--save_path {out} --load_checkpoint --max_steps 3".split()))
+    train_colocate.main(Options.parse(f"--save_path {out} --load_checkpoint --max_steps 3".split()))
     assert_close(adapter(out), adapter(unbroken), 0)
     assert len(list(out.glob("global_step*"))) == 3
-    again = cli.parse(f"--save_path {out} --load_checkpoint --use_kl_loss false --n_samples_per_prompt 2".split())
+    again = Options.parse(f"--save_path {out} --load_checkpoint --use_kl_loss false --n_samples_per_prompt 2".split())
     assert (again.use_kl_loss, again.temperature, again.train_batch_size) == (False, 0.8, 6)
 
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_no_file_of_the_users_is_deleted_and_the_earlier_final_stays(llama, tmp_path, listed):
-    export = cli.parse(["--mode", "export", "--save_path", str(run(llama, tmp_path, "--max_steps 1"))])
+    export = Options.parse(["--mode", "export", "--save_path", str(run(llama, tmp_path, "--max_steps 1"))])
     first = adapter(tmp_path)
     train_colocate.main(export)
     mine = ["final_ckpt/notes/a.txt", "merged/model.gguf", "merged/model-q4.safetensors", "global_step1_lora/b.txt"]
@@ -246,7 +246,7 @@ def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, na
     out, reward = tmp_path / "run", f"{ROOT}/tests/noisy_reward.py:score"
     before, kept = metrics(out), {kind: stored(out, kind) for kind in ("start", "engine", "exp_avg", "exp_avg_sq")}
 
-    train_colocate.main(cli.parse(["--mode", "export", "--save_path", "run"]))
+    train_colocate.main(Options.parse(["--mode", "export", "--save_path", "run"]))
     ids, plain = torch.arange(30)[None], plain_model("base")
     halves, weights = adapter(out), plain.state_dict()
     for key in (key for key in halves if ".lora_A." in key):  # alpha / rank is 2
@@ -255,11 +255,11 @@ def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, na
     torch.testing.assert_close(plain_model(out / "merged")(ids).logits, plain(ids).logits)
 
     again = f"--config run/options.json --rewards {reward} --load_checkpoint".split()
-    train_colocate.main(cli.parse(again))
+    train_colocate.main(Options.parse(again))
     assert metrics(out) == before
     for kind, tensors in kept.items():
         assert {key: t.tolist() for key, t in stored(out, kind).items()} == {k: t.tolist() for k, t in tensors.items()}
-    train_colocate.main(cli.parse([*again, "--max_steps", "4"]))
+    train_colocate.main(Options.parse([*again, "--max_steps", "4"]))
     assert_close(adapter(out), load_file("after_step_4.safetensors"), 1e-3)
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", "run"]))
+    train_colocate.main(Options.parse(["--mode", "bench", "--save_path", "run"]))
     assert [row["step"] for row in metrics(out)] == [0, 1, 2, 3, 4, 0, 2, 3, 4]

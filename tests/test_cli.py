@@ -19,10 +19,9 @@ from PIL import Image
 from support import ROOT, flags, metrics, replies, run, torchrun, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import cli
-import metrics as recording
 import train_colocate
-from errors import RunError
+from lora_grpo.errors import RunError
+from lora_grpo.run import log as recording
 from options import Options
 
 NAMES = [f"--{option.name}" for option in dataclasses.fields(Options)]
@@ -163,13 +162,13 @@ def test_wandbs_modes_are_not_taken_for_keys_and_offline_is_remembered(tmp_path,
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.delenv("WANDB_MODE", raising=False)
     (tmp_path / "c.yaml").write_text("use_wandb: offline\n")
-    assert cli.parse(["--config", f"{tmp_path}/c.yaml"]).use_wandb == "offline"
-    assert [cli.parse(["--use_wandb", word]).use_wandb for word in ("disabled", "online")] == [False, True]
+    assert Options.parse(["--config", f"{tmp_path}/c.yaml"]).use_wandb == "offline"
+    assert [Options.parse(["--use_wandb", word]).use_wandb for word in ("disabled", "online")] == [False, True]
     with pytest.raises(RunError, match="takes true, false, offline") as refused:
-        cli.parse(["--use_wandb", "ofline"])
+        Options.parse(["--use_wandb", "ofline"])
     assert "ofline" not in str(refused.value) and "WANDB_API_KEY" not in os.environ
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert cli.parse(["--use_wandb"]).use_wandb == "offline"
+    assert Options.parse(["--use_wandb"]).use_wandb == "offline"
 
 
 def test_a_login_in_an_engine_url_goes_to_its_server_and_nowhere_else(llama, tmp_path, monkeypatch, capsys):
@@ -184,16 +183,20 @@ def test_a_login_in_an_engine_url_goes_to_its_server_and_nowhere_else(llama, tmp
     monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
     monkeypatch.setattr(sys, "argv", ["train", *flags(llama, tmp_path, f"--engine_type auto --engine_url {url}")])
     with pytest.raises(RunError, match="refused /server_info") as refused:
-        train_colocate.main(opts := cli.parse())
+        train_colocate.main(opts := Options.parse())
     server.shutdown()
     assert seen == ["Basic " + base64.b64encode(b"me:hunter2/").decode()]
     assert "hunter2" not in f"{refused.value}{opts}{sys.argv}{Options(engine_url=(url,))}{capsys.readouterr()}"
 
 
 def test_defaults_that_follow_other_flags():
-    assert cli.parse([]).generate_max_len == 20 and cli.parse(["--prompt_data", "x"]).num_episodes == 1
-    assert cli.parse(["--max_staleness", "1"]).sync_method == "adapter" and cli.parse([]).sync_method == "auto"
-    assert cli.parse(["--target_modules", "q_proj,k_proj", "v_proj"]).target_modules == ("q_proj", "k_proj", "v_proj")
+    assert Options.parse([]).generate_max_len == 20 and Options.parse(["--prompt_data", "x"]).num_episodes == 1
+    assert Options.parse(["--max_staleness", "1"]).sync_method == "adapter" and Options.parse([]).sync_method == "auto"
+    assert Options.parse(["--target_modules", "q_proj,k_proj", "v_proj"]).target_modules == (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+    )
 
 
 def test_python_gives_what_the_command_line_gives(tmp_path):
@@ -201,7 +204,7 @@ def test_python_gives_what_the_command_line_gives(tmp_path):
     given = Options.given(
         use_gspo=True, policy_loss="cispo", max_staleness=1, rewards="format=2", l2=1, bf16=True, save_path=tmp_path
     )
-    assert given == cli.parse(line.split()) and (given.sync_method, given.max_steps) == ("adapter", 20)
+    assert given == Options.parse(line.split()) and (given.sync_method, given.max_steps) == ("adapter", 20)
     assert Options.given(teacher="big", n_samples_per_prompt=1).train_batch_size == 8
     assert Options.given(environment="game.py:Game").generate_max_len == 512
     for wrong, message in [({"lr": 1}, "actor_learning_rate"), ({"dtype": "fp8"}, "choice"), ({"seed": []}, "number")]:
@@ -225,7 +228,7 @@ def test_python_gives_what_the_command_line_gives(tmp_path):
 )
 def test_a_wrong_flag_suggests_only_one_that_does_the_same_job(wrong, right):
     with pytest.raises(RunError, match=f"did you mean {right}\\?$" if right else "see --help$"):
-        cli.parse(wrong.split())
+        Options.parse(wrong.split())
 
 
 @pytest.mark.parametrize(
@@ -249,9 +252,9 @@ def test_a_wrong_flag_suggests_only_one_that_does_the_same_job(wrong, right):
     ],
 )
 def test_a_flag_without_effect_names_what_is_missing(flag, missing, capsys):
-    cli.parse(flag.split())
+    Options.parse(flag.split())
     assert re.fullmatch(f"{flag.split()[0]} has no effect without .*{missing.split()[0]}.*\n", capsys.readouterr().out)
-    cli.parse(f"{flag} {missing}".split())
+    Options.parse(f"{flag} {missing}".split())
     assert capsys.readouterr().out == ""
 
 
@@ -265,8 +268,8 @@ def test_a_config_is_read_as_typed_and_flags_override_it(tmp_path, encoding):
     (tmp_path / "c.yaml").write_text(blocks("options.md")[0] + more, encoding, newline="\r\n")
     line = """--lora_rank 8 --actor_learning_rate 1e-5 --rewards accuracy=0.9 format=0.1 --system_prompt No
         --wandb_run_name 010 --init_lora_weights false --prompt_data é,b"""
-    wanted = cli.parse([*line.split(), "--chat_template_kwargs", '{"enable_thinking": false}'])
-    assert cli.parse(f"--lora_rank 8 --config {tmp_path}/c.yaml --use_kl_loss false".split()) == wanted
+    wanted = Options.parse([*line.split(), "--chat_template_kwargs", '{"enable_thinking": false}'])
+    assert Options.parse(f"--lora_rank 8 --config {tmp_path}/c.yaml --use_kl_loss false".split()) == wanted
 
 
 @pytest.mark.parametrize(
@@ -284,16 +287,16 @@ def test_a_config_is_read_as_typed_and_flags_override_it(tmp_path, encoding):
 def test_a_wrong_config_is_refused_with_its_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(RunError, match=message):
-        cli.parse(["--config", str(tmp_path / name)])
+        Options.parse(["--config", str(tmp_path / name)])
 
 
 def test_a_runs_options_repeat_it_and_are_inherited(llama, tmp_path, capsys):
     old = run(llama, tmp_path / "old", "--max_steps 1 --reply_prefix So --max_staleness 1")
     capsys.readouterr()
-    again = cli.parse(f"--config {old}/options.json --save_path new --n_samples_per_prompt 5".split())
+    again = Options.parse(f"--config {old}/options.json --save_path new --n_samples_per_prompt 5".split())
     assert (again.reply_prefix, again.lora_alpha, again.train_batch_size, again.ckpt_path) == ("So", 12, 15, "")
     for source in (f"--save_path {old}", f"--checkpoint {old}/final_ckpt", f"--config {old}/options.json"):
-        bench = cli.parse(f"--mode bench {source}".split())
+        bench = Options.parse(f"--mode bench {source}".split())
         assert (bench.pretrain, bench.reply_prefix, bench.max_staleness) == (str(llama), "So", 0)
     assert capsys.readouterr().out == ""
 
@@ -329,7 +332,7 @@ def test_the_trl_script_of_the_docs_runs_in_trl_and_here(llama, tmp_path):
 def test_the_verl_line_of_the_docs_is_translated_and_runs(llama, tmp_path):
     score, theirs, ours = migration(llama)[3:]
     with pytest.raises(RunError) as refused:
-        cli.parse([word for word in theirs.split() if "=" in word])
+        Options.parse([word for word in theirs.split() if "=" in word])
     suggested = set(re.findall(r"--[\w-]+", str(refused.value)))
     assert suggested - {"--advantage_estimator"} == set(re.findall(r"--[\w-]+", ours))
     for split, numbers in (("train", range(4)), ("test", range(4, 6))):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from _lora_grpo.flags import config
-from errors import RunError
+from lora_grpo.errors import RunError
+from lora_grpo.flags import config
 
 
 @pytest.mark.parametrize(

@@ -19,22 +19,19 @@ from test_vision import picture_task, processor_output
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import cli
 import lora
-import models
 import packing
-import ranks
-import startup
-from _lora_grpo.builtin import decoding, draw
-from _lora_grpo.builtin.shared_batch import SharedBatch
-from _lora_grpo.layers import attention, layout, patches, paths
-from _lora_grpo.layers.attention import Rule
-from _lora_grpo.layers.head import Head
-from _lora_grpo.layers.segments import Segment
-from _lora_grpo.layers.tree import Tree
-from engine import Group, Reply, Sampling
+import train_colocate
+from lora_grpo import ranks
+from lora_grpo.engines.builtin import decoding, draw
+from lora_grpo.engines.builtin.shared_batch import SharedBatch
+from lora_grpo.layers import attention, layout, models, patches, paths
+from lora_grpo.layers.attention import Rule
+from lora_grpo.layers.head import Head
+from lora_grpo.layers.segments import Segment
+from lora_grpo.layers.tree import Tree
+from lora_grpo.records import Group, Prompt, Reply, Sampling
 from options import Options
-from prompts import Prompt
 
 CUDA = torch.device("cuda", 0)
 
@@ -156,7 +153,7 @@ def test_bf16_scores_are_not_rounded_to_bf16():
 def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):
     for more, resting in (("--adam_offload", "cpu"), ("", "cuda")):
         with (
-            startup.start(cli.parse(flags(llama, tmp_path / resting, more))) as started,
+            train_colocate.start(Options.parse(flags(llama, tmp_path / resting, more))) as started,
             monkeypatch.context() as patch,
         ):
             trainer, seen = started.trainer, []

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import metrics, run, write_lines
 
-import datafiles
-import prompts
-from _lora_grpo.data.arithmetic import arithmetic
-from _lora_grpo.data.order import Order
-from errors import RunError
+from lora_grpo.arithmetic import arithmetic
+from lora_grpo.data import datafiles, prompts
+from lora_grpo.data.order import Order
+from lora_grpo.errors import RunError
+from lora_grpo.layers.vision import Images
 from options import Options
-from vision import Images
 
 PAIRS = [("Café, or tea?", "007"), ('Half of "1"?', "1/2"), ("Two\nlines?", "12")]
 CSV = 'question,answer\n"Café, or tea?",007\n"Half of ""1""?",1/2\n"Two\nlines?",12\n'

@@ -27,7 +27,7 @@ from support import (
 from test_vision import picture_task, processor_output
 from worlds import GAMES, PEEK, THREE_TURNS, assert_plain_episodes, episode_gap, turns_of, watching
 
-from errors import RunError
+from lora_grpo.errors import RunError
 
 FAMILIES = ["llama", "qwen3_5", "gemma4", "lfm2"]
 SYNCS = {

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import ROOT, flags, metrics, replies, write_lines
 
-from engine import Reply
+from lora_grpo.records import Reply
 
 EDITS = re.findall(r"In `(\w+\.py)`:\n\n```diff\n (.*\n)((?:\+.*\n)+)```", (ROOT / "docs/changing.md").read_text())
 
@@ -18,7 +18,7 @@ EDITS = re.findall(r"In `(\w+\.py)`:\n\n```diff\n (.*\n)((?:\+.*\n)+)```", (ROOT
 def test_the_manuals_edits_train_as_it_says(llama, tmp_path):
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
-    shutil.copytree(ROOT / "_lora_grpo", tmp_path / "_lora_grpo")
+    shutil.copytree(ROOT / "lora_grpo", tmp_path / "lora_grpo")
     assert len(EDITS) == 4
     for name, line, added in EDITS:
         source = (tmp_path / name).read_text()

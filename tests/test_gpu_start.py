@@ -15,16 +15,16 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from support import ROOT, flags
 
-import cli
 import lora
-import models
-import ranks
-import sglang_engine
-from _lora_grpo.run import hardware
-from _lora_grpo.sglang import client, handles, install, launch, naming
-from _lora_grpo.sglang.pool import Host, Job, Pool
-from engine import Request
-from errors import RunError
+from lora_grpo import loop, ranks
+from lora_grpo.engines.sglang import engine as sglang_engine
+from lora_grpo.engines.sglang import handles, install, launch, naming
+from lora_grpo.engines.sglang.pool import Host, Job, Pool
+from lora_grpo.errors import RunError
+from lora_grpo.layers import models
+from lora_grpo.records import Request
+from lora_grpo.run import hardware
+from options import Options
 
 T4, A100, H100 = (7, 5), (8, 0), (9, 0)
 
@@ -45,7 +45,7 @@ def gpu(monkeypatch, llama, tmp_path):
         (tmp_path / "cuda/bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.1'")
         (tmp_path / "cuda/bin/nvcc").chmod(0o755)
         monkeypatch.setenv("CUDA_HOME", str(tmp_path / ("cuda" if nvcc else "nothing")))
-        opts = cli.parse(flags(llama, tmp_path, f"--dtype auto --engine_type auto {more}"))
+        opts = Options.parse(flags(llama, tmp_path, f"--dtype auto --engine_type auto {more}"))
         return opts, models.describe(opts)
 
     return pretend
@@ -116,7 +116,7 @@ def test_a_seed_goes_only_to_a_server_that_would_repeat_itself(repeatable, seed)
 
     pool = Pool()
     pool.hosts.append(Host(SimpleNamespace(ask=ask), repeatable=repeatable))
-    client.run(pool.generate(Job(Request(None, 5), None), {"sampling_params": {"sampling_seed": 5}}))
+    loop.run(pool.generate(Job(Request(None, 5), None), {"sampling_params": {"sampling_seed": 5}}))
     assert sent == [seed]
 
 
@@ -204,7 +204,7 @@ def test_what_sglang_would_serve_wrongly_is_refused_or_passed_over(gpu, model, m
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "qwen3_5_moe"])
 def test_a_family_that_needs_a_gpu_is_sent_as_the_file_that_sglang_starts_from(model, tmp_path, family):
-    opts = cli.parse(flags(model(family), tmp_path, "--engine_type sglang"))
+    opts = Options.parse(flags(model(family), tmp_path, "--engine_type sglang"))
     base = models.describe(opts)
     with pytest.raises(RunError, match="needs a GPU"):
         uses_sglang(opts, base)

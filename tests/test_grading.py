@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import answers
+from lora_grpo.grading import answers
 
 # What opens a thought, what stands between it and the answer, and what may follow the answer.
 MARKUP = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from _lora_grpo.layers import matmul
+from lora_grpo.layers import matmul
 
 
 def operands(rows, dtype=torch.float32):

@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-import tiny
 import torch
 import transformers as T
+from gpu_checks import tiny
 from support import (
     ONE_GRADIENT,
     adapter,
@@ -22,8 +22,8 @@ from support import (
 from test_vision import picture_task
 
 import lora
-from _lora_grpo.layers import proof, tree
-from errors import RunError
+from lora_grpo.errors import RunError
+from lora_grpo.layers import proof, tree
 
 
 def long_beginnings(folder):

@@ -5,9 +5,9 @@ import shutil
 
 import peft
 import pytest
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 from support import (
     ONE_GRADIENT,
     REWARD,
@@ -26,9 +26,9 @@ from support import (
 )
 from test_vision import picture_task, processor_output
 
-import cli
 import train_colocate
-from errors import RunError
+from lora_grpo.errors import RunError
+from options import Options
 
 
 def advantages(found, estimator):
@@ -135,7 +135,7 @@ def test_a_teacher_alone_needs_no_answers_and_one_reply_a_prompt(cases, llama, t
     data = write_lines(tmp_path / "d.jsonl", [{"question": f"q{i}"} for i in range(3)])
     adapter = cases["teacher_adapter"][2][1]
     given = flags(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {data} --teacher {adapter} --n_samples_per_prompt 1")
-    train_colocate.main(cli.parse([word for word in given if word not in ("--rewards", REWARD)]))
+    train_colocate.main(Options.parse([word for word in given if word not in ("--rewards", REWARD)]))
     assert_formula(llama, tmp_path, plain_model(llama, adapter))
 
 

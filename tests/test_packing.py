@@ -12,11 +12,10 @@ from support import ONE_GRADIENT, run
 from test_models import long_beginnings
 
 import packing
-import ranks
-from _lora_grpo.layers import decoder
-from engine import Group, Reply
+from lora_grpo import ranks
+from lora_grpo.layers import decoder
+from lora_grpo.records import Group, Prompt, Reply
 from options import Options
-from prompts import Prompt
 
 BASE = SimpleNamespace(shares_prompts=True, image_token=None)
 

@@ -13,22 +13,21 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
-import tiny
 import transformers
+from gpu_checks import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, adapter, assert_close, replies, run, write_lines
 
-import prompts
-from _lora_grpo.data import limits
-from _lora_grpo.data.order import Mixture, Order
-from _lora_grpo.scoring import golds
-from engine import Reply
-from errors import RunError
+from lora_grpo.data import limits, prompts
+from lora_grpo.data import prose as golds
+from lora_grpo.data.order import Mixture, Order
+from lora_grpo.errors import RunError
+from lora_grpo.layers.vision import Images
+from lora_grpo.records import Reply
 from options import Options
 from rewards import Rewards
-from vision import Images
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 
@@ -436,10 +435,10 @@ def test_a_truncated_image_is_named_at_start_up_or_skipped(load, tmp_path, kind)
 
 UNDER_A_CAP = """
 import resource, sys, tokenizers, transformers
-import prompts
-from errors import RunError
+from lora_grpo.data import prompts
+from lora_grpo.errors import RunError
 from options import Options
-from vision import Images
+from lora_grpo.layers.vision import Images
 
 processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])
 processor.tokenizer(["start its threads"] * 2)

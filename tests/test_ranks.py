@@ -29,7 +29,7 @@ PROGRAM = f"""
 import os, signal, sys
 signal.alarm(300)
 sys.path.insert(0, {str(ROOT)!r})
-import ranks
+from lora_grpo import ranks
 ranks.start()
 print(ranks.gather(os.environ["GLOO_SOCKET_IFNAME"]))
 ranks.stop()

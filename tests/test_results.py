@@ -6,9 +6,9 @@ import shutil
 from statistics import fmean
 
 import pytest
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -25,10 +25,10 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import cli
-import evaluation
 import train_colocate
-from errors import RunError
+from lora_grpo.errors import RunError
+from lora_grpo.run import evaluation
+from options import Options
 
 SOMETIMES = """
 def even(completions, completion_ids, **columns):
@@ -37,7 +37,7 @@ def even(completions, completion_ids, **columns):
 
 
 def command(line):
-    train_colocate.main(cli.parse(line.split()))
+    train_colocate.main(Options.parse(line.split()))
 
 
 def board(out):
@@ -71,7 +71,7 @@ def test_evaluation_sees_current_weights_and_changes_nothing(llama, tmp_path, me
     quiet, out = run(llama, tmp_path / "quiet", more), run(llama, tmp_path / "loud", f"{more} --eval_steps 1")
     assert_close(adapter(out), adapter(quiet), 0)
     assert [replies(out, step)[0]["weight_version"] for step in (1, 2, 3, 4)] == [0, 0, 2, 2]
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out)]))
+    train_colocate.main(Options.parse(["--mode", "bench", "--save_path", str(out)]))
     scores = [
         [r[tag] for r in metrics(out) if (tag := f"{kind}/arithmetic/reward/mean@2") in r] for kind in ("eval", "bench")
     ]
@@ -90,12 +90,12 @@ def test_trinity_rfts_acceptance_scenario(llama, tmp_path, capsys):
         assert {steps[-1] for tag, steps in board(out).items() if tag.startswith(area)} == {2}
     assert len(adapter(out, "global_step2_lora")) == 28
     out = out.rename(tmp_path / "moved")
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out)]))
+    train_colocate.main(Options.parse(["--mode", "bench", "--save_path", str(out)]))
     tags = board(out)
     for kind, measure, k in itertools.product(("eval", "bench"), ("pass", "best", "worst"), (2, 4, 8)):
         assert tags[f"{kind}/gsm8k/accuracy/{measure}@{k}"] == tags[f"{kind}/gsm8k/accuracy/mean@8"] == [0, 2]
     capsys.readouterr()
-    train_colocate.main(cli.parse(["--mode", "bench", "--save_path", str(out), "--bench_latest"]))
+    train_colocate.main(Options.parse(["--mode", "bench", "--save_path", str(out), "--bench_latest"]))
     table = capsys.readouterr().out.rpartition("\n\n")[2].splitlines()
     assert len(table) == 2 and table[1].startswith("step 2") and "±" in table[1]
     assert [row["step"] for row in metrics(out)] == [0, 1, 2, 0, 2]
@@ -104,7 +104,7 @@ def test_trinity_rfts_acceptance_scenario(llama, tmp_path, capsys):
 @pytest.mark.parametrize("init", ["true", "pissa_niter_3", "loftq"])
 def test_the_exported_model_gives_the_adapters_logits(llama, tmp_path, init):
     out = run(llama, tmp_path, f"--init_lora_weights {init}")
-    train_colocate.main(cli.parse(["--mode", "export", "--save_path", str(out)]))
+    train_colocate.main(Options.parse(["--mode", "export", "--save_path", str(out)]))
     ids = torch.arange(30)[None]
     wanted = plain_model(llama, out / "final_ckpt")(ids).logits
     torch.testing.assert_close(plain_model(out / "merged")(ids).logits, wanted, rtol=1e-4, atol=1e-4)

@@ -18,14 +18,13 @@ from processes import alive, wait_for
 from support import ROOT, adapter, lines, metrics, replies, run, write_lines
 from worlds import PEEK, watching
 
-import answers
-from _lora_grpo import loop
-from _lora_grpo.run.rollout_report import Report
-from _lora_grpo.scoring import golds, grader, notation
-from engine import Group, Reply
-from errors import RunError
+from lora_grpo import loop
+from lora_grpo.data import prose as golds
+from lora_grpo.errors import RunError
+from lora_grpo.grading import answers, grader, notation
+from lora_grpo.records import Group, Prompt, Reply
+from lora_grpo.run.rollout_report import Report
 from options import Options
-from prompts import Prompt
 from rewards import Rewards, accuracy, brevity, format, weigh
 
 RIGHT = [
@@ -486,7 +485,7 @@ def test_a_host_that_is_stuck_dies_with_the_trainer_and_needs_no_torch(tmp_path)
         sys.path.insert(0, "{ROOT}")
         before = signal.signal, builtins.__import__
         import rewards
-        from _lora_grpo import loop
+        from lora_grpo import loop
         def f(response, answer, row):
             print(os.getpid(), "torch" in sys.modules)
             re.match(r"(\\w+\\s?)+$", "a" * 60 + "!")

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 from support import plain_model, replies, run, worst_gap
 
-from _lora_grpo.builtin import decoding, draw
-from _lora_grpo.builtin.shared_batch import SharedBatch
-from engine import Sampling
+from lora_grpo.engines.builtin import decoding, draw
+from lora_grpo.engines.builtin.shared_batch import SharedBatch
+from lora_grpo.records import Sampling
 
 
 @pytest.mark.parametrize(("top_p", "wanted"), [(1.0, [0.5, 0.3, 0.15, 0.05]), (0.7, [0.625, 0.375, 0, 0])])

@@ -14,8 +14,8 @@ from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
-import tiny
 import torch
+from gpu_checks import tiny
 from processes import alive, server_of, wait_for
 from support import (
     ROOT,
@@ -28,23 +28,23 @@ from support import (
     run,
 )
 
-import cli
-import models
-import prompts
-import ranks
-from _lora_grpo.sglang import client, pool, process
-from _lora_grpo.sglang import server as server_module
-from _lora_grpo.sglang.server import Server, ServerError
-from engine import Request, Sampling
-from errors import RunError
-from metrics import Log
-from sglang_engine import SglangEngine
+from lora_grpo import loop, ranks
+from lora_grpo.data import prompts
+from lora_grpo.engines.sglang import pool, process
+from lora_grpo.engines.sglang import server as server_module
+from lora_grpo.engines.sglang.engine import SglangEngine
+from lora_grpo.engines.sglang.server import Server, ServerError
+from lora_grpo.errors import RunError
+from lora_grpo.layers import models
+from lora_grpo.records import Request, Sampling
+from lora_grpo.run.log import Log
+from options import Options
 
 KEY = "a-key-for-tests"
 
 
 def healthy(url):
-    return client.run(Server(url, KEY).healthy())
+    return loop.run(Server(url, KEY).healthy())
 
 
 class UsersServer:
@@ -148,7 +148,7 @@ def test_anothers_server_on_our_port_is_never_adopted(servers, tmp_path, monkeyp
 def engine_on(servers, model, folder):
     """An engine that serves the base model, with a prompt for it."""
     ranks.start()
-    opts = cli.parse(flags(model, folder, remote(servers)))
+    opts = Options.parse(flags(model, folder, remote(servers)))
     base = models.describe(opts)
     with closing(SglangEngine(base, opts)) as engine:
         yield engine, base, prompts.load(opts, base.tokenizer, None)[0][0]
@@ -278,7 +278,7 @@ def test_a_sync_does_not_wait_for_a_server_that_is_shutting_down(servers, monkey
     children = psutil.Process(servers[0].process.pid).children(recursive=True)
     for child in children:
         child.suspend()
-    call = client.start(Server(servers[0].url, KEY).ask("/flush_cache", {}))
+    call = loop.start(Server(servers[0].url, KEY).ask("/flush_cache", {}))
     wait_for(lambda: "to answer /flush_cache" in capsys.readouterr().out, 30)
     assert not call.done()  # a server that is only slow is waited for
     servers[0].process.terminate()

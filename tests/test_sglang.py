@@ -24,8 +24,8 @@ from support import (
 from test_vision import picture_task, processor_output
 from worlds import THREE_TURNS, assert_plain_episodes
 
-from _lora_grpo.sglang import naming
-from errors import RunError
+from lora_grpo.engines.sglang import naming
+from lora_grpo.errors import RunError
 
 # In this order: the first starts the server with LoRA on, and a job that sleeps sends the whole base again.
 JOBS = {

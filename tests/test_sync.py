@@ -4,23 +4,22 @@ import json
 import math
 
 import pytest
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import assert_sampled_by_checkpoints, flags, metrics, plain_model, run
 
-import cli
 import fsdp
-import lora
-import startup
 import sync
 import train_colocate
-from _lora_grpo.builtin.decoding import Decoding
-from errors import RunError
-from sampler import BuiltinEngine
+from lora_grpo import adapters
+from lora_grpo.engines.builtin.decoding import Decoding
+from lora_grpo.engines.builtin.engine import BuiltinEngine
+from lora_grpo.errors import RunError
+from options import Options
 
 
 @pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
@@ -39,8 +38,8 @@ def test_only_the_adapted_layers_are_sent(llama, tmp_path):
 
 
 def test_a_hundred_merges_in_small_buckets_leave_a_bf16_base_untouched(llama, tmp_path, monkeypatch):
-    with startup.start(
-        cli.parse(flags(llama, tmp_path, "--bf16 --init_lora_weights false --sync_method merged"))
+    with train_colocate.start(
+        Options.parse(flags(llama, tmp_path, "--bf16 --init_lora_weights false --sync_method merged"))
     ) as started:
         sizes, load = [], BuiltinEngine.load_weights
         monkeypatch.setattr(sync, "_BUCKET_BYTES", 20000)
@@ -77,7 +76,7 @@ def test_a_bf16_export_keeps_a_tiny_update_and_repeats(wide, tmp_path):
     assert json.loads((out / "options.json").read_text())["sync_method"] == "adapter"
     base, exports = plain_model(wide).state_dict(), []
     for dtype in ("fp32", "bf16", "bf16"):
-        train_colocate.main(cli.parse(["--mode", "export", "--save_path", str(out), "--dtype", dtype]))
+        train_colocate.main(Options.parse(["--mode", "export", "--save_path", str(out), "--dtype", dtype]))
         merged = load_file(out / "merged/model.safetensors")
         exports.append(torch.cat([(merged[name] - base[name]).flatten() for name in merged if "_proj" in name]))
     exact, rounded, again = exports
@@ -88,10 +87,10 @@ def test_a_bf16_export_keeps_a_tiny_update_and_repeats(wide, tmp_path):
 @given(st.floats(-(2.0**100), 2.0**100, width=32, allow_subnormal=False))
 def test_a_number_is_rounded_to_one_of_its_neighbours_and_is_right_on_average(number):
     exact = torch.full([4096], number)
-    found = lora.rounded(exact, "name").double()
+    found = adapters.rounded(exact, "name").double()
     spacing = 2.0 ** (math.frexp(number)[1] - 8)
     assert (found - number).abs().max() < spacing and abs(found.mean() - number) < spacing / 20
-    assert torch.equal(lora.rounded(exact.bfloat16().float(), "name"), exact.bfloat16())
+    assert torch.equal(adapters.rounded(exact.bfloat16().float(), "name"), exact.bfloat16())
 
 
 def test_dropout_with_the_engines_old_log_probs_is_no_false_alarm(llama, tmp_path):
@@ -100,7 +99,7 @@ def test_dropout_with_the_engines_old_log_probs_is_no_false_alarm(llama, tmp_pat
 
 
 def test_an_error_under_another_adapter_leaves_the_policy_its_own(llama, tmp_path):
-    with startup.start(cli.parse(flags(llama, tmp_path, "--init_lora_weights false"))) as started:
+    with train_colocate.start(Options.parse(flags(llama, tmp_path, "--init_lora_weights false"))) as started:
         policy = started.trainer.policy
         own = policy.snapshot()
         with pytest.raises(ZeroDivisionError), policy.using(policy.switched_off()):

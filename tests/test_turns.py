@@ -14,12 +14,12 @@ import tokenizers
 import transformers
 from support import ROOT
 
-from _lora_grpo import loop
-from _lora_grpo.data.chat import Chat
-from _lora_grpo.run.rollout_report import Report
-from engine import Group, Reply, Request, Sampling
-from episodes import Episodes
-from errors import RunError
+from lora_grpo import loop
+from lora_grpo.agents.episodes import Episodes
+from lora_grpo.data.chat import Chat
+from lora_grpo.errors import RunError
+from lora_grpo.records import Group, Reply, Request, Sampling
+from lora_grpo.run.rollout_report import Report
 from options import Options
 from rewards import Rewards
 

@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-import tiny
 import transformers
+from gpu_checks import tiny
 from support import (
     ONE_GRADIENT,
     adapter,

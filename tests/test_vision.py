@@ -4,18 +4,18 @@ import io
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 from PIL import Image
 from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, replies, run, write_lines
 
-from _lora_grpo.builtin import draw
-from _lora_grpo.data.chat import Chat
-from errors import RunError
 from lora import LoraError
+from lora_grpo.data.chat import Chat
+from lora_grpo.engines.builtin import draw
+from lora_grpo.errors import RunError
+from lora_grpo.layers.vision import Images
 from options import Options
-from vision import Images
 
 
 def picture_task(folder):

@@ -6,8 +6,8 @@ from itertools import groupby
 import torch
 from support import ROOT, assert_close, at_start, plain_logprobs, plain_model, replies, stored
 
-from _lora_grpo.user import files
-from _lora_grpo.user.workers import Workers
+from lora_grpo.user import files
+from lora_grpo.user.workers import Workers
 
 GAMES = ROOT / "tests/games.py"
 PEEK = "\ndef peek(expression): return eval(expression)\n"

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from _lora_grpo import tiny
-from gpu_checks import inputs, machine, oracle
+from gpu_checks import inputs, machine, oracle, tiny
 
 _TASK = Path(__file__).with_name("task.py")
 _SMALL = (

@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import load, save
 
-from _lora_grpo import tiny
-from _lora_grpo.sglang import naming
+from gpu_checks import tiny
+from lora_grpo.engines.sglang import naming
 
 LONG_WINDED = "long_winded"  # Qwen3 with a real model's heads of 128, whose replies never stop
 _WIDENING = 4  # from heads of 16 to heads of 64, the narrowest that SGLang's fastest kernels take

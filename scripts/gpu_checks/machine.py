@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import torch
 
-from _lora_grpo.run import hardware
-from _lora_grpo.sglang import install
-from errors import RunError
+from lora_grpo.engines.sglang import install
+from lora_grpo.errors import RunError
+from lora_grpo.run import hardware
 
 _PACKAGES = ("torch", "transformers", "peft", "triton", "sglang", "sglang-kernel", "flashinfer-python")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

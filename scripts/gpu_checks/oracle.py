@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-import lora
+from lora_grpo import adapters
 
 _FP32_ERROR = 1e-4
 _BF16_ERRORS = 3  # times plain PEFT's own
@@ -150,7 +150,7 @@ def _textbook(run: Run, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         (-(advantage * logp).sum() / tokens).backward()
         logps.append(logp.detach())
     grads = {name: weight.grad for name, weight in policy.named_parameters() if weight.requires_grad}
-    return torch.cat(logps), _flat(lora.from_peft(grads))
+    return torch.cat(logps), _flat(adapters.from_peft(grads))
 
 
 def _load(path: str, dtype: torch.dtype) -> Any:

@@ -21,17 +21,18 @@ import peft
 import torch
 import transformers
 
-import cli
+import grpo
 import lora
-import models
-import policy_model
-import ranks
-from _lora_grpo.run import hardware
-from engine import Group, Reply
-from errors import first_line
+import packing
+import train_colocate
 from gpu_checks import inputs
 from gpu_checks.report import Report
-from prompts import Prompt
+from lora_grpo import ranks
+from lora_grpo.errors import first_line
+from lora_grpo.layers import models
+from lora_grpo.records import Group, Prompt, Reply
+from lora_grpo.run import hardware
+from options import Options
 from trainer import Trainer
 
 _RANK = 64
@@ -79,7 +80,8 @@ def run(folder: Path, report: Report) -> None:
         work = Work(qwen_7b(), 8, 512, 512)
     else:
         work = Work(transformers.Qwen2Config(**_SMALL, num_hidden_layers=4, vocab_size=8192), 4, 128, 64)
-    opts = cli.parse(["--pretrain", str(inputs.model("qwen2", folder)), "--micro_train_tokens", str(work.tokens)])
+    model = inputs.model("qwen2", folder)
+    opts = Options.given(pretrain=model, micro_train_tokens=work.tokens, gradient_checkpointing=True)
     base = replace(models.describe(opts), config=work.config)
     rate = _matmul_rate(base.dtype)
     report.say(
@@ -109,15 +111,17 @@ class RandomBase(models.Base):
 
 def _ours(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
     ranks.start()
-    trainer = Trainer(policy_model.load_policy(base, lora.Settings(_RANK), gradient_checkpointing=True), opts)
+    trainer = Trainer(train_colocate.load_policy(base, lora.Settings(_RANK), opts), opts)
     ids = work.ids().tolist()
     prompt_ids = ids[0][: work.prompt_tokens]
     prompt = Prompt(0, "the profile's prompt", "", prompt_ids, prompt_ids, images=[], answer="", row={})
     replies = [
-        Reply(row[work.prompt_tokens :], [0.0] * work.reply_tokens, finished=True, advantage=(-1) ** number)
+        Reply(row[work.prompt_tokens :], [0.0] * work.reply_tokens, finished=True, reward=number % 2)
         for number, row in enumerate(ids)
     ]
-    return lambda: trainer.step([Group(prompt, replies)], 1, 1)
+    groups = [Group(prompt, replies)]
+    grpo.assign_advantages(groups, opts)
+    return lambda: trainer.train(packing.plan(groups, base, opts), grpo.pass_loss, 1, opts.actor_learning_rate)
 
 
 def _plain(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:

@@ -11,10 +11,10 @@ import time
 import traceback
 from pathlib import Path
 
-from errors import first_line
 from gpu_checks import oracle
 from gpu_checks.checks import Check
 from gpu_checks.report import Report
+from lora_grpo.errors import first_line
 
 _ROOT = Path(__file__).parents[2]
 _SECONDS, _SECONDS_TO_COMPILE = 90, 900  # for one check

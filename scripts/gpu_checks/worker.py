@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import cli
-import ranks
-import sglang_engine
 import train_colocate
-from _lora_grpo.layers import proof
-from _lora_grpo.sglang import launch
-from _lora_grpo.sglang.process import OwnServer
-from errors import RunError, reported_once
+from lora_grpo import ranks
+from lora_grpo.engines.sglang import engine as sglang_engine
+from lora_grpo.engines.sglang import launch
+from lora_grpo.engines.sglang.process import OwnServer
+from lora_grpo.errors import RunError, reported_once
+from lora_grpo.layers import proof
+from options import Options
 
 
 class SharedServer(OwnServer):
@@ -42,7 +42,7 @@ class SharedServer(OwnServer):
 
 def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
-    with_adapter = [opts for opts in map(cli.parse, command_lines) if opts.sync_method == "adapter"]
+    with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
     servers: list[SharedServer] = []
     flags, why_not = launch.flags, proof.why_not
 
@@ -51,8 +51,8 @@ def main(jobs: Path) -> None:
             servers.append(SharedServer(*args))
         return servers[0]
 
-    def flags_for_every_run(base: Any, opts: Any) -> list[str]:
-        return flags(base, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
+    def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
+        return flags(base, layers, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
 
     def shared_path_or_stop(*args: Any) -> str:
         """Every family here shares prompts. The plain path would give the right numbers, and hide that it cannot."""
@@ -68,7 +68,7 @@ def main(jobs: Path) -> None:
         for number, command_line in enumerate(command_lines):
             gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
             print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
-            train_colocate.main(cli.parse(command_line))
+            train_colocate.main(Options.parse(command_line))
             ranks.barrier()
             jobs.with_name(f"done{number}").touch()
     ranks.stop()

@@ -8,12 +8,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import tiny
 import torch
 import transformers
+from gpu_checks import tiny
 
-import cli
 import train_colocate
+from options import Options
 
 SIZES = tiny.TEXT | dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, tie_word_embeddings=True)
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, shared_expert_intermediate_size=8)
@@ -35,8 +35,8 @@ for name, (config, more) in RUNS.items():
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
     tiny._tokenizer("").save_pretrained("base")
-    train_colocate.main(cli.parse(f"{FLAGS} {more} --max_steps 3 --save_path run".split()))
+    train_colocate.main(Options.parse(f"{FLAGS} {more} --max_steps 3 --save_path run".split()))
     with tempfile.TemporaryDirectory() as scratch:
         later = shutil.copytree("run", f"{scratch}/run")
-        train_colocate.main(cli.parse(f"{FLAGS} {more} --max_steps 4 --save_path {later}".split()))
+        train_colocate.main(Options.parse(f"{FLAGS} {more} --max_steps 4 --save_path {later}".split()))
         shutil.copy(f"{later}/final_ckpt/adapter_model.safetensors", "after_step_4.safetensors")

@@ -1,1 +1,0 @@
-"""Running the user's code and the grader: loading, calling conventions and time limits."""

@@ -1,0 +1,128 @@
+"""The host's side of an environment: the user's class, in Gymnasium's text shape or TRL's, and its instances."""
+
+import inspect
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lora_grpo.agents import tools
+from lora_grpo.grading.conventions import is_number
+from lora_grpo.user.faults import Refusal
+from lora_grpo.user.files import instances, things
+from lora_grpo.user.host import result_of
+
+
+@dataclass
+class Kind:
+    """What the class offers."""
+
+    thing: int
+    name: str
+    steps: bool  # Gymnasium's shape; otherwise TRL's
+    has_reward: bool
+    closes: bool
+    tools: dict[str, bytes]  # their outlines
+
+
+@dataclass
+class Step:
+    observation: str | None  # None if the episode is over
+    reward: float
+    success: float | None
+
+
+def describe(thing: int) -> Kind:
+    cls: Any = things[thing]
+    if not (inspect.isclass(things[thing]) and _has(cls, "reset")):
+        raise Refusal("is no environment", "it must be a class with a method reset")
+    if not _can_take(cls):
+        raise Refusal("needs arguments", "it is made with no arguments, so give them defaults, or subclass it")
+    steps = _has(cls, "step")
+    closes = _has(cls, "close") and _can_take(cls.close, "self")  # with arguments, it is a tool
+    ours = {"reset", "get_reward", "close"} if closes else {"reset", "get_reward"}
+    methods = [] if steps else inspect.getmembers(cls, inspect.isfunction)
+    outlines = {name: tools.outline(one) for name, one in methods if not name.startswith("_") and name not in ours}
+    return Kind(thing, cls.__name__, steps, steps or _has(cls, "get_reward"), closes, outlines)
+
+
+def reset(key: int, thing: int, row: dict[str, Any], seed: int) -> str:
+    """Make an instance, and give its first observation, which may be empty."""
+    instance = instances[key] = things[thing]()
+    parameters = inspect.signature(instance.reset).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    arguments = {name: value for name, value in {"seed": seed, "row": row}.items() if name in parameters}
+    if not _has(instance, "step"):
+        arguments |= {name: value for name, value in row.items() if takes_any or name in parameters}
+    elif takes_any:
+        arguments["seed"] = seed
+    result = result_of(instance.reset, **arguments)
+    return _observed(*result) if isinstance(result, tuple) and len(result) == 2 else _observed(result, {})
+
+
+def seeded_reset(key: int, thing: int, row: dict[str, Any], seed: int) -> tuple[str, bool]:
+    """`reset` with the global generators seeded. Also gives whether it drew from them."""
+    import numpy as np
+
+    def generators() -> tuple[Any, ...]:
+        _, state, *position = np.random.get_state()
+        return random.getstate(), np.asarray(state).tobytes(), position
+
+    random.seed(seed)
+    np.random.seed(seed)
+    seeded = generators()
+    return reset(key, thing, row, seed), generators() != seeded
+
+
+def step(key: int, text: str) -> Step:
+    result = result_of(instances[key].step, text)
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise Refusal(f"returned {result!r:.200}", "it must return (observation, reward, terminated, truncated, info)")
+    observation, reward, terminated, truncated, info = result
+    success = info.get("success", info.get("is_success")) if isinstance(info, Mapping) else None
+    return Step(
+        observation=None if terminated or truncated else _observed(observation, info),
+        reward=_number(reward),
+        success=float(success) if success is not None and is_number(success) else None,
+    )
+
+
+def call_tool(key: int, name: str, arguments: dict[str, Any]) -> tools.Result:
+    return tools.result(getattr(instances[key], name), arguments)
+
+
+def get_reward(key: int) -> float:
+    reward = result_of(instances[key].get_reward)
+    return 0.0 if reward is None else _number(reward)
+
+
+def close(key: int, closes: bool) -> None:
+    instance = instances.pop(key, None)
+    if instance is not None and closes:
+        result_of(instance.close)
+
+
+def _observed(observation: Any, info: Any) -> str:
+    """GEM's games keep their board in `info`."""
+    info = info if isinstance(info, Mapping) else {}
+    parts = [info.get("prefix"), observation, info.get("suffix")]
+    texts = [tools.as_text(part) for part in parts if part is not None]
+    return "\n".join(text for text in texts if text)
+
+
+def _number(reward: Any) -> float:
+    if not is_number(reward):
+        raise Refusal(f"gave the reward {reward!r:.200}", "it must be a finite number")
+    return float(reward)
+
+
+def _has(owner: Any, method: str) -> bool:
+    return callable(getattr(owner, method, None))
+
+
+def _can_take(function: tools.Tool, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,78 @@
+"""A column's value to the gold answer: the end of a worked solution, or each of several right answers."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from lora_grpo import escapes
+from lora_grpo.data import cells
+from lora_grpo.grading import answers
+
+_LISTS_OF_ANSWERS = ("text", "aliases", "target")  # inside an object, as in SQuAD, TriviaQA and Search-R1
+_STATEMENT = re.compile(r"\banswer(?: is\b| ?:)\s*[^\n]{1,80}$", re.IGNORECASE)
+_ENDING = 200  # characters of a solution in which its last sentence is looked for
+_PLACEHOLDER = re.compile(r"proof|not ?found|n/a|nan|tbd|todo|see (the )?(solution|above|below)", re.IGNORECASE)
+_AMOUNT = r"[$€£]? ?\d+(?:,\d{3})*(?:\.\d+)? ?[€%]?"
+_ACCOUNTANTS_MINUS = re.compile(rf"[$€£]? ?\({_AMOUNT}\)|{_AMOUNT}-")
+
+
+@dataclass
+class Gold:
+    answer: str = ""
+    alternatives: tuple[str, ...] = ()  # each right answer, where there are several
+    note: str = ""  # what start-up says about answers that were read this way
+    flaw: str = ""  # why `accuracy` would reward a wrong reply, although a user's own reward may not
+
+
+def read(value: Any, delimiter: str) -> Gold:
+    """`delimiter` parts the cells of a spreadsheet's file, and is empty for any other."""
+    nested = cells.parsed(value)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    elif isinstance(nested, list) and len(nested) == 1 and isinstance(nested[0], str):
+        value = nested[0]
+    elif nested == []:
+        return Gold()
+    elif isinstance(nested, list | dict):
+        whole = value.strip() if isinstance(value, str) else json.dumps(value, default=str)
+        return _of_several(nested, whole)
+
+    text = json.dumps(value, default=str) if isinstance(value, list | dict) else cells.as_text(value).strip()
+    if delimiter in (";", "\t", "|") and re.fullmatch(r"-?[\d.]+,\d+", text):
+        raise ValueError(
+            f"in a file with semicolons or tabs the answer {text} is ambiguous: write 1.5, 1500, or 1, 5 for a list"
+        )
+    if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
+        raise ValueError(f"the answer is a spreadsheet's error, {text}")
+    flaw = escapes.lost_backslash(cells.as_text(value))
+    if _PLACEHOLDER.fullmatch(text):
+        flaw = rf"{text!r} only stands in for an answer: write \boxed{{{text}}} if it is the answer itself"
+    elif delimiter and _ACCOUNTANTS_MINUS.fullmatch(text):
+        flaw = rf"the answer {text} may be a spreadsheet's negative number: write a minus first, or \boxed{{{text}}}"
+    return Gold(_final(text), flaw=flaw)
+
+
+def _of_several(nested: Any, whole: str) -> Gold:
+    """The answer stays the whole value, which a user's own reward may want to parse."""
+    listed = nested
+    if isinstance(nested, dict):
+        listed = next((nested[key] for key in _LISTS_OF_ANSWERS if isinstance(nested.get(key), list)), [])
+    if not listed or not all(isinstance(item, str | int | float) for item in listed):
+        return Gold(whole)
+    if not any(isinstance(item, str) for item in listed):  # roots, or a sorted list: half of it is not right
+        return Gold(whole, note="A list of numbers is read as one answer, which a reply must give whole.")
+    each = tuple(dict.fromkeys(_final(str(item).strip()) for item in listed if str(item).strip()))
+    note = "A list of answers is read as alternatives: a reply that gives any one of them is right."
+    flaw = escapes.lost_backslash(" ".join(map(str, listed)))
+    return Gold(whole, each, note, flaw) if each else Gold()
+
+
+def _final(text: str) -> str:
+    """The answer that a worked solution ends in; else all of it."""
+    answer = answers.marked(text)
+    if not answer and (statement := _STATEMENT.search(text[-_ENDING:])):
+        answer = (answers.extract(f"The {statement[0]}") or "").rstrip(".")
+    answer = answer or text
+    formula = re.fullmatch(r"\$([^$]+)\$", answer)
+    return formula[1].strip() if formula else answer

@@ -1,0 +1,29 @@
+"""What start-up shows of the data, so that a misreading is seen before any training."""
+
+from lora_grpo.data.chat import CUT
+from lora_grpo.data.screening import Screened
+from lora_grpo.errors import notice
+
+_SHOWN = 2000  # characters of a prompt
+
+
+def show_first_prompt(part: Screened) -> None:
+    """The prompt as the model sees it, its gold answer, and the columns that were not used."""
+    reader, index = part.reader, part.rows[0]
+    row = reader.table.rows[index]
+    example = reader.read(row)
+    text = reader.chat.render(example.messages, example.tools, len(example.images)).replace(CUT, "")
+    lines = [f"The first prompt ({reader.table.where(index)}), as the model sees it:"]
+    lines += [f"  | {line}" for line in _shortened(text, _SHOWN).split("\n")]
+    gold = " or ".join(example.gold.alternatives) or example.gold.answer or "none"
+    lines.append(f"  Gold answer: {_shortened(gold, _SHOWN // 10)}")
+
+    if unused := reader.unused_columns(row):
+        lines.append(f"  Unused columns, which only rewards and environments see: {', '.join(unused)}")
+    notice("\n".join(lines))
+
+
+def _shortened(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [... {len(text) - most:,} more characters ...] {text[-most // 2 :]}"

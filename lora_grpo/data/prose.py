@@ -1,0 +1,35 @@
+"""Can `accuracy` learn from this data? It needs gold answers that a reply can match."""
+
+import re
+
+from lora_grpo.data.prompts import Prompts
+from lora_grpo.errors import RunError, notice
+from lora_grpo.grading.notation import LONGEST
+
+_SAMPLE = 64  # rows, spread over the data
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
+
+
+def check(data: Prompts, is_only_signal: bool) -> None:
+    """Stop if most gold answers are prose and nothing else teaches the run. Fewer only make tied groups."""
+    stride = max(1, len(data.indices) // _SAMPLE)
+    sample = [data[index] for index in data.indices[::stride][:_SAMPLE]]
+    prose = [one for one in sample if all(map(_is_prose, one.alternatives or (one.answer,)))]
+    if not prose:
+        return
+    message = (
+        f"{len(prose)} of {len(sample)} sampled gold answers of {data.name} are prose that states no short answer, so "
+        f"`accuracy` will find no reply equal to them ({prose[0].where}: {prose[0].answer[:80]!r}). Name the column of "
+        "short answers with --label_key, or give this data a reward of its own with --rewards FILE.py:FUNCTION."
+    )
+    if is_only_signal and len(prose) > len(sample) / 2:
+        raise RunError(message)
+    notice(f"Warning: {message}")
+
+
+def _is_prose(answer: str) -> bool:
+    """A sentence, or more text than the grader reads. Names and lists of words have no full stop."""
+    if len(answer) > LONGEST:
+        return True
+    words = len(_WORD.findall(answer))
+    return (words >= 3 and answer.endswith(".")) or (words >= 8 and (answer[0].isupper() or ". " in answer))

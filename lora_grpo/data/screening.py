@@ -1,0 +1,208 @@
+"""The one pass over the data at start-up: which rows make prompts that fit, and a digest of them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from array import array
+from collections import Counter
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from lora_grpo.data import limits, pictures
+from lora_grpo.data.chat import IMAGE, Chat
+from lora_grpo.data.rows import Example, Reader, needs_answers
+from lora_grpo.data.unused import Unused
+from lora_grpo.errors import RunError, first_line, notice
+
+if TYPE_CHECKING:
+    from options import Options
+
+_LISTED = 100  # skipped rows that are named one by one
+_ADDED_TOKENS = 8  # more than a tokenizer puts around a text
+_PIECE = 20_000  # characters tokenised at once where a text may be far too long; each takes some 400 bytes
+_TOKENS_A_CUT = 16  # more than cutting a text in two adds
+
+_STRAY_MARKS = f"{{count}} prompts say {IMAGE} but have no image, so it stays text (the first: {{where}})."
+
+
+@dataclass
+class Screened:
+    """The rows of one table that are kept."""
+
+    reader: Reader
+    rows: list[int] = field(default_factory=list)
+    questions: array[int] = field(default_factory=lambda: array("Q"))  # a hash of what each of them asks
+    digest: Any = field(default_factory=hashlib.sha256)  # of all that they hold
+    sources: set[str] = field(default_factory=set)
+    first_with_image: int | None = None
+    missing_answer: str = ""  # what to say about the first without a gold answer
+    left_out: int = 0  # rows that were asked for and are not kept
+    has_bad_rows: bool = False  # which --skip_bad_rows has left out
+    is_training_data: bool = False  # an evaluation set whose every row is trained on
+
+
+def screen(
+    reader: Reader, wanted: Collection[int], opts: Options, label: str = "", held_out: Container[int] = ()
+) -> Screened:
+    """Check the `wanted` rows, and say what was found. Those that ask a `held_out` question are dropped."""
+    screening = _Screening(reader, opts, held_out)
+    for index, row in islice(enumerate(reader.table.rows), max(wanted, default=-1) + 1):
+        if index in wanted:
+            screening.add(index, row)
+    screening.report(reader.table.source + label)
+    return replace(screening.kept, left_out=len(wanted) - len(screening.kept.rows))
+
+
+def without_trained(part: Screened, trained: Container[int]) -> Screened:
+    """An evaluation set without the rows that ask a `trained` question, unless it has no others."""
+    table = part.reader.table
+    repeats = {row for row, question in zip(part.rows, part.questions, strict=True) if question in trained}
+    if not repeats:
+        return part
+    if len(repeats) == len(part.rows):
+        notice(f"{table.name} is training data, so its scores are not held out. --eval_holdout sets rows aside.")
+        return replace(part, is_training_data=True)
+    notice(
+        f"{len(repeats):,} of the {len(part.rows):,} evaluation rows of {table.name} are also trained on, and are "
+        f"left out of its scores (the first: {table.where(min(repeats))})."
+    )
+    rows = [row for row in part.rows if row not in repeats]
+    questions = array("Q", (question for question in part.questions if question not in trained))
+    return replace(part, rows=rows, questions=questions, left_out=part.left_out + len(repeats))
+
+
+class _Screening:
+    def __init__(self, reader: Reader, opts: Options, held_out: Container[int]) -> None:
+        self.kept = Screened(reader)
+        self._reader, self._table, self._opts, self._held_out = reader, reader.table, opts, held_out
+        self._needs_answers = needs_answers(opts)
+        self._unused: Unused | None = None
+        self._encoder = json.JSONEncoder(sort_keys=True, default=_plain)
+        self._dropped: Counter[str] = Counter()  # by reason
+        self._skipped: list[str] = []
+        self._notes: Counter[str] = Counter()
+        self._first_noted: dict[str, str] = {}
+
+    def add(self, index: int, row: dict[str, Any]) -> None:
+        opts, where = self._opts, self._table.where(index)
+        try:
+            if index in self._table.faults:
+                raise ValueError(self._table.faults[index])
+            limits.check_row(row)
+            example = self._reader.read(row)
+            if opts.limit_mm_image_per_prompt is not None and len(example.images) > opts.limit_mm_image_per_prompt:
+                self._dropped["over --limit_mm_image_per_prompt"] += 1
+                return
+            text = self._reader.chat.render(example.messages, example.tools, len(example.images))
+            contents = [pictures.checked_bytes(source) for source in example.images]
+            if not _fits(self._reader.chat, text, contents, opts.prompt_max_len, where):
+                self._dropped[f"over --prompt_max_len {opts.prompt_max_len}"] += 1
+                return
+            if self._needs_answers and example.gold.flaw:
+                raise ValueError(example.gold.flaw)
+            has_place_for_answer = self._reader.columns.gold or example.is_chat
+            if opts.skip_bad_rows and self._needs_answers and has_place_for_answer and not example.gold.answer:
+                raise ValueError(f"no answer in {self._reader.columns.gold or 'a last message of the assistant'}")
+        except MemoryError:
+            raise
+        except Exception as error:  # chat templates and image decoders raise their own kinds
+            problem = f"{where}: {first_line(error).removeprefix(f'{where}: ')}"
+            if not opts.skip_bad_rows:
+                raise RunError(f"{problem}. --skip_bad_rows goes on without such rows.") from error
+            self._skipped.append(problem)
+            self.kept.has_bad_rows = True
+            return
+
+        images = "".join(map(_plain, contents))
+        whole = self._without_images(row) + images
+        # An environment may ask everyone the same, and keep the task in other columns.
+        question = _hash(whole if opts.environment else _asked(example) + images)
+        if question in self._held_out:
+            self._dropped["that repeat a held-out question"] += 1
+            return
+        self.kept.rows.append(index)
+        self.kept.questions.append(question)
+        self.kept.digest.update(f"{index} {whole}".encode())
+        self._observe(index, example)
+        if not opts.environment:  # it may show the model any column
+            self._unused = self._unused or Unused(self._reader, row, opts)
+            self._unused.check(row, example, where)
+
+    def report(self, title: str) -> None:
+        summary = "".join(
+            f"; dropped {count:,} {reason}" for reason, count in sorted(self._dropped.items(), reverse=True)
+        )
+        if self._skipped:
+            lines = self._skipped[:_LISTED]
+            if len(self._skipped) > _LISTED:
+                lines.append(f"and {len(self._skipped) - _LISTED:,} more")
+            summary += f"; skipped {len(self._skipped):,} bad rows:" + "".join(f"\n  {line}" for line in lines)
+        if not self.kept.rows:
+            raise RunError(f"{title}: no prompts are left{summary}")
+        used = ", ".join(self._reader.used_columns(self._table.rows[self.kept.rows[0]]))
+        notice(f"{title}: {len(self.kept.rows):,} prompts" + (f" (columns {used})" if used else "") + summary)
+        if self._reader.choices and self._reader.choices.note:
+            notice(self._reader.choices.note)
+        for note, count in self._notes.items():
+            notice(note.format(count=f"{count:,}", where=self._first_noted[note]))
+        for note in self._unused.notes.values() if self._unused else ():
+            notice(note)
+
+    def _without_images(self, row: dict[str, Any]) -> str:
+        """The row as text. Images count by their content, so that their folder may move."""
+        images = self._reader.columns.images.lower()
+        return self._encoder.encode({name: value for name, value in row.items() if name.lower() != images})
+
+    def _observe(self, index: int, example: Example) -> None:
+        kept, gold = self.kept, example.gold
+        kept.sources.add(example.source)
+        if example.images and kept.first_with_image is None:
+            kept.first_with_image = index
+        if not (gold.answer or kept.missing_answer):
+            kept.missing_answer = self._no_answer(index)
+        if gold.note:
+            self._note(gold.note, index)
+        if not example.images and any(IMAGE in message["content"] for message in example.messages):
+            self._note(_STRAY_MARKS, index)
+
+    def _note(self, note: str, index: int) -> None:
+        self._notes[note] += 1
+        self._first_noted.setdefault(note, self._table.where(index))
+
+    def _no_answer(self, index: int) -> str:
+        where, columns = self._table.where(index), self._reader.columns
+        if columns.gold:
+            return f"{where} has no answer in {columns.gold} (--skip_bad_rows goes on without such rows)"
+        return f"{where} has no answer. The columns are: {', '.join(columns.every)}. Set --label_key"
+
+
+def _fits(chat: Chat, text: str, images: list[Any], most: int, where: str) -> bool:
+    """Whether a prompt has at most `most` tokens, at a cost that follows `most` and not the text's length."""
+    if chat.images and images:
+        most -= chat.images.extra_tokens(images, where)
+    if len(text.encode()) + _ADDED_TOKENS <= most:  # a token is at least a byte
+        return True
+    if len(text) > _PIECE:
+        at_least = 0
+        for start in range(0, len(text), _PIECE):
+            at_least += len(chat.encode(text[start : start + _PIECE])) - _TOKENS_A_CUT
+            if at_least > most:
+                return False
+    return len(chat.encode_prompt(text, bool(images))) <= most
+
+
+def _asked(example: Example) -> str:
+    texts = [message["content"] for message in example.messages if message["role"] != "system"]
+    return " ".join(" ".join(texts).split())
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _plain(value: Any) -> str:
+    """What stands in a digest for a value that JSON lacks."""
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)

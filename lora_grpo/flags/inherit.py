@@ -1,0 +1,102 @@
+"""The options that a resume, bench, export or `--config OLD/options.json` takes over from a run."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lora_grpo.errors import RunError, notice
+from lora_grpo.flags.config import read
+from lora_grpo.flags.values import FROM_PYTHON
+
+# A run's options that steer one launch or describe its machines are not inherited.
+_OF_ONE_LAUNCH = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
+_OF_TRAINING = {"save_best", "use_wandb", "max_staleness", "enable_engine_sleep"}
+
+# A flag overrides these options of a file too, since they would contradict it.
+_DISPLACES = {
+    "system_prompt": "system_prompt_file",
+    "system_prompt_file": "system_prompt",
+    "prompt_data": "prompt_data_probs",
+    "checkpoint": "bench_latest",
+    "bench_latest": "checkpoint",
+}
+
+
+def is_from_a_run(options: Mapping[str, Any]) -> bool:
+    return "versions" in options
+
+
+def overridden(options: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's options, with flags on top."""
+    displaced = {_DISPLACES[name] for name in _DISPLACES if flags.get(name) and flags[name] != options.get(name)}
+    return {name: value for name, value in options.items() if name not in displaced} | dict(flags)
+
+
+def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's options without the values that only followed from others, so that they follow the flags now."""
+    dropped = {name for name, value in derived.items() if saved.get(name) == value}
+    changed = {name for name, value in flags.items() if value != saved.get(name)}
+    if saved.get("ckpt_path") == saved.get("save_path"):
+        dropped.add("ckpt_path")  # which also lets a run's folder move
+    if "save_path" in changed and flags.get("mode", "train") == "train" and not flags.get("load_checkpoint"):
+        dropped.add("ckpt_path")  # a new run must not write among the old one's checkpoints
+    if flags.get("engine_url"):
+        dropped.add("engine_type")
+    if changed & {"engine_url", "max_staleness", "dtype", "engine_type", "target_modules"}:
+        dropped.add("sync_method")
+    if "num_episodes" in changed and not saved.get("num_episodes"):
+        dropped.add("max_steps")  # the flag says how long the run is now
+    return {name: value for name, value in saved.items() if name not in dropped}
+
+
+def require_objects(options: Mapping[str, Any]) -> None:
+    """A run that got functions or rows from Python has saved only their names."""
+    for name, value in options.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(item, str) and item.startswith(FROM_PYTHON):
+                raise RunError(f"the run's --{name} was {item}, which is not saved: give it again")
+
+
+def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved options of the run that a resume, bench or export is pointed at; none if there is no run."""
+    folder, checkpoint, mode = flags.get("save_path"), flags.get("checkpoint"), flags.get("mode", "train")
+    if folder and (Path(folder) / "options.json").exists():
+        return read(Path(folder) / "options.json")
+    if checkpoint and Path(checkpoint).is_dir():
+        beside = Path(checkpoint).resolve().parent / "options.json"
+        return _without_paths(_of_newest(Path(checkpoint).glob("resume.json")) or beside.exists() and read(beside))
+    if folder and (saved := _of_newest(Path(flags.get("ckpt_path") or folder).glob("[!.]*/resume.json"))):
+        return _without_paths(saved)  # only the checkpoints were kept
+    if mode == "export" and not checkpoint:
+        raise RunError(
+            "--mode export needs the --save_path of a run, or a folder as --checkpoint; "
+            f"there is no {Path(folder or '') / 'options.json'}"
+        )
+    if folder and mode != "train":
+        notice(f"{folder} holds no run's options.json, so only the flags count.")
+    return {}
+
+
+def _of_newest(state_files: Iterable[Path]) -> dict[str, Any]:
+    states = []
+    for file in state_files:
+        with suppress(ValueError):  # a damaged checkpoint is named when it is loaded
+            states.append(json.loads(file.read_bytes()))
+    return max(states, key=lambda state: state["step"]).get("options", {}) if states else {}
+
+
+def _without_paths(saved: Any) -> dict[str, Any]:
+    return {name: value for name, value in (saved or {}).items() if name not in ("save_path", "ckpt_path")}
+
+
+def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:
+    """Those of a run's options that hold for resuming, benching or exporting it."""
+    left_out = _OF_ONE_LAUNCH if mode == "train" else _OF_ONE_LAUNCH | _OF_TRAINING
+    kept = {name: value for name, value in saved.items() if name not in left_out}
+    if saved.get("engine_url"):
+        kept.pop("engine_type", None)
+    if mode == "export":
+        kept["dtype"] = "fp32"  # which is exact, unless --dtype asks for less
+    return kept

@@ -1,0 +1,1 @@
+"""Rewards' calling conventions, and the grader."""

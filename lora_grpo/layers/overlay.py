@@ -1,0 +1,53 @@
+"""An adapter that is not among the model's parameters: the engine's live version, or a teacher."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lora_grpo import adapters
+from lora_grpo.adapters import Adapter
+from lora_grpo.layers import experts
+
+
+class Overlay:
+    def __init__(self) -> None:
+        self.adapter: Adapter = {}
+        self.scale = 0.0
+        self._by_expert: dict[str, experts.Factors] = {}
+
+    def set(self, adapter: Adapter, scale: float) -> None:
+        if adapter is not self.adapter:
+            self.adapter, self.scale, self._by_expert = adapter, scale, {}
+
+    def add(self, layer: str, rows: Tensor, output: Tensor) -> None:
+        """Add its share to a linear layer's output, in place. Both are [tokens, width]."""
+        if f"{layer}.lora_A.weight" in self.adapter:
+            a, b = adapters.pair(self.adapter, layer)
+            output.addmm_(rows @ a.T, b.T, alpha=self.scale)
+
+    def hook(self, layer: str, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        """`add`, as a forward hook."""
+        if f"{layer}.lora_A.weight" in self.adapter:
+            self.add(layer, inputs[0].flatten(0, -2), output.view(-1, output.shape[-1]))
+
+    def factors(self, layer: str, count: int, matrix: str) -> list[experts.Factors]:
+        name = f"{layer}.{matrix}"
+        if name not in self._by_expert and f"{name}.lora_A.weight" in self.adapter:
+            self._by_expert[name] = experts.factors(*adapters.pair(self.adapter, name), count, self.scale)
+        return [self._by_expert[name]] if name in self._by_expert else []
+
+    @contextmanager
+    def applied(self, model: Any, adapter: Adapter, scale: float) -> Iterator[None]:
+        """On a model that `for_training` prepared with this overlay, for a while and without gradients."""
+        linear = [layer for layer in adapters.layers(adapter) if not adapters.is_expert(layer)]
+        hooks = [model.get_submodule(layer).register_forward_hook(partial(self.hook, layer)) for layer in linear]
+        self.set(adapter, scale)
+        try:
+            yield
+        finally:
+            self.set({}, 0.0)
+            for handle in hooks:
+                handle.remove()

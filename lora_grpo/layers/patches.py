@@ -1,0 +1,101 @@
+"""The layers of a transformers model that we replace with the same function in less time or memory.
+
+`sharing.py` has the one replacement that changes what a model can do: attention over a tree.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lora_grpo.layers import experts, linear
+from lora_grpo.layers.overlay import Overlay as Overlay
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    """One call in place of eight."""
+    return F.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """Keep two of the four wide activations, and make the others again in the backward pass."""
+
+    def rest(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.down_proj(mlp.act_fn(gate) * up)
+
+    return checkpoint(rest, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False)
+
+
+# Our forward, and the classes of transformers whose own it equals. A class that is not named keeps its own.
+REPLACED = {
+    _rms_norm: """LlamaRMSNorm SmolLM3RMSNorm MistralRMSNorm MinistralRMSNorm MixtralRMSNorm Phi3RMSNorm GraniteRMSNorm
+        Qwen2RMSNorm Qwen2MoeRMSNorm Qwen2VLRMSNorm Qwen2_5_VLRMSNorm Qwen3RMSNorm Qwen3MoeRMSNorm Qwen3VLTextRMSNorm
+        Qwen3VLMoeTextRMSNorm Lfm2RMSNorm DeepseekV3RMSNorm Glm4RMSNorm Glm4MoeRMSNorm""",
+    _gated_mlp: """LlamaMLP SmolLM3MLP MistralMLP MinistralMLP GraniteMLP Qwen2MLP Qwen2MoeMLP Qwen3MLP Qwen3MoeMLP
+        Qwen3VLTextMLP Qwen3VLMoeTextMLP Qwen3_5MLP Qwen3_5MoeMLP GemmaMLP Gemma2MLP Gemma3MLP Gemma4TextMLP Olmo2MLP
+        Olmo3MLP CohereMLP DeepseekV3MLP Glm4MoeMLP""",
+}
+
+
+def _replace(within: nn.Module, forward: Any) -> None:
+    classes = REPLACED[forward].split()
+    for module in within.modules():
+        if type(module).__name__ in classes:
+            module.forward = partial(forward, module)
+
+
+def for_sampling(model: Any, expert_names: Collection[str]) -> Overlay:
+    """Linear layers and experts add the overlay that this returns."""
+    overlay = Overlay()
+    _replace(model.get_decoder(), _rms_norm)
+    linear.freeze(model.requires_grad_(False))
+    for name, module in model.named_modules():
+        if isinstance(module, linear.Frozen):
+            module.forward = partial(linear.served, module, name, overlay)  # type: ignore[method-assign, assignment]
+        elif isinstance(module, nn.Linear):
+            module.register_forward_hook(partial(overlay.hook, name))
+        elif name in expert_names:
+            module.forward = partial(experts.forward, module, partial(overlay.factors, name, len(module.down_proj)))
+    return overlay
+
+
+def for_training(
+    model: Any, blocks: Any, adapted: dict[str, Any], expert_modules: dict[str, Any], gradient_checkpointing: bool
+) -> Overlay:
+    """`adapted` has PEFT's layers by name; a teacher has none. The experts add the overlay that this returns."""
+    overlay = Overlay()
+    _replace(model.eval().get_decoder(), _rms_norm)
+    linear.freeze(blocks)
+    for layer in adapted.values():
+        if isinstance(layer.base_layer, linear.Frozen):
+            layer.forward = partial(linear.trained, layer)
+    for name, module in expert_modules.items():
+        factors = partial(_expert_factors, adapted, overlay, name, len(module.down_proj))
+        model.get_submodule(name).forward = partial(experts.forward, module, factors)  # PEFT's wrapper, if it has one
+    if gradient_checkpointing:
+        for block in blocks:
+            block.forward = partial(_recomputed_block, block.forward)
+    else:
+        _replace(blocks, _gated_mlp)
+    return overlay
+
+
+def _recomputed_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers' own switch works only in training mode, which would also turn on some families' dropout."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _expert_factors(
+    adapted: dict[str, Any], overlay: Overlay, name: str, count: int, matrix: str
+) -> list[experts.Factors]:
+    found = overlay.factors(name, count, matrix)
+    if (layer := adapted.get(f"{name}.{matrix}")) is not None:
+        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        found.append(experts.factors(a, b, count, layer.scaling["default"]))
+    return found

@@ -1,0 +1,82 @@
+"""The policy: the sharded model, and the state of its adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import distribute_tensor
+
+from lora_grpo import adapters
+from lora_grpo.adapters import Adapter
+from lora_grpo.layers.models import Base
+from lora_grpo.layers.overlay import Overlay
+
+
+@dataclass
+class Policy:
+    base: Base
+    model: Any  # the transformers model, with PEFT's layers in it
+    blocks: Any  # its transformer layers
+    adapter: Adapter  # its trainable parameters, sharded
+    scale: float
+    fingerprint: str  # of the base weights as they were read
+    overlay: Overlay  # where a teacher's adapter goes
+    start: Adapter | None = None  # the adapter of step 0, unless that one changes nothing
+    start_is_base: bool = False  # the base weights were rewritten, and need `start` to be the base model again
+
+    @property
+    def layers(self) -> list[str]:
+        return adapters.layers(self.adapter)
+
+    def snapshot(self) -> Adapter:
+        return {name: half.detach().clone() for name, half in self.adapter.items()}
+
+    def switched_off(self) -> Adapter:
+        """The adapter with zeros for B."""
+        return {name: half if adapters.is_a(name) else half.zero_() for name, half in self.snapshot().items()}
+
+    def bare(self) -> Adapter:
+        """The adapter under which the model is the base."""
+        return self.start if self.start and self.start_is_base else self.switched_off()
+
+    def sharded(self, adapter: Adapter) -> Adapter:
+        """Whole tensors, which every rank has, cut as the adapter's own of the same names are."""
+        return {name: _cut_like(half, self.adapter[name]) for name, half in adapter.items()}
+
+    @torch.no_grad()
+    def load(self, adapter: Adapter) -> None:
+        for name, half in self.adapter.items():
+            _shard_of(half).copy_(_shard_of(adapter[name]))
+
+    @contextmanager
+    def using(self, adapter: Adapter) -> Iterator[None]:
+        """Another adapter for a while. PEFT's own switch would flip `requires_grad` behind FSDP2's back."""
+        own = self.snapshot()
+        try:
+            self.load(own if adapter is self.adapter else adapter)
+            yield
+        finally:
+            self.load(own)
+
+    @contextmanager
+    def dropping_out(self) -> Iterator[None]:
+        """With --lora_dropout on. The model's own dropout stays off."""
+        dropouts = [module.lora_dropout for module in self.blocks.modules() if hasattr(module, "lora_dropout")]
+        for dropout in dropouts:
+            dropout.train()
+        try:
+            yield
+        finally:
+            for dropout in dropouts:
+                dropout.eval()
+
+
+def _cut_like(tensor: Tensor, like: Any) -> Tensor:
+    return distribute_tensor(tensor.to(like.device, copy=True), like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _shard_of(tensor: Any) -> Tensor:
+    return tensor.to_local().detach()

@@ -1,0 +1,145 @@
+"""The types that carry data from a prompt to the loss. They need no torch."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+Source = bytes | Path | str  # of an image: a file's content, its path, or a data: URL
+
+
+def image_bytes(source: Source) -> bytes:
+    if isinstance(source, str):
+        return base64.b64decode(source.partition(",")[2])
+    return source.read_bytes() if isinstance(source, Path) else source
+
+
+@dataclass(eq=False)
+class Prompt:
+    index: int  # row of the data; the rows of several sources are numbered through
+    where: str
+    text: str  # with the chat template applied
+    ids: list[int]  # as the model reads them
+    bare_ids: list[int]  # with one placeholder an image, as SGLang wants them
+    images: list[Source]
+    answer: str
+    row: dict[str, Any]
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the chat that `text` was rendered from
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas that `text` shows
+    is_chat: bool = False  # the data holds messages, not a string
+    source: str = ""  # the row's `data_source`, else the name of its data set
+    alternatives: tuple[str, ...] = ()  # where the row has several right answers, each of them
+
+
+@dataclass(frozen=True)
+class Sampling:
+    n: int  # replies a prompt
+    max_tokens: int  # of a whole reply, the world's tokens included
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()  # with none, every reply runs to full length
+    stop_texts: tuple[str, ...] = ()  # a turn also ends with the token that completes one of these
+
+
+@dataclass
+class Reply:
+    """All that follows a prompt: one turn of the policy, or a whole episode with the world's answers in it."""
+
+    ids: list[int]  # with the stop token, if there was one
+    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut; 0 at the world's tokens
+    finished: bool  # its last turn ended with a stop token or a stop string, and nothing was cut off
+    text: str = ""
+    rewards: dict[str, float] = field(default_factory=dict)
+    reward: float | None = 0.0  # None if it failed: then it has no part in its group's baseline, and no gradient
+    advantage: float = 0.0
+    mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
+    token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
+    columns: dict[str, list[float]] = field(default_factory=dict)  # any other such values; see `Pass.column`
+    branches: list[tuple[Prompt, Reply]] = field(default_factory=list)  # further sequences of the same episode
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
+    turns: int = 1
+    turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
+    tool_errors: int = 0
+    tool_lists: dict[int, list[Any]] = field(default_factory=dict)  # results that were lists, by place in `messages`
+    overflowed: bool = False  # it was cut off since the world's answer did not fit
+    failure: str = ""  # why a reward or the environment failed on it
+    tracebacks: dict[str, str] = field(default_factory=dict)  # of the user's code, by the kind of fault
+
+    def __post_init__(self) -> None:
+        if all(self.mask):
+            self.mask = [1] * len(self.ids)
+
+    @property
+    def length(self) -> int:
+        """How many tokens the policy wrote."""
+        return len(self.ids) - (len(self.mask) - sum(self.mask))  # `sum` is several times faster than `count`
+
+    @property
+    def episode_length(self) -> int:
+        """The same, with its branches."""
+        return self.length + sum(branch.length for _, branch in self.branches)
+
+    def sequences(self, prompt: Prompt) -> list[tuple[Prompt, Reply]]:
+        """Each is trained on by itself, under the episode's one reward."""
+        return [(prompt, self), *self.branches]
+
+    def fail(self, why: str, traceback: str = "") -> None:
+        """The first reason stands."""
+        if not self.failure:
+            self.reward, self.failure = None, why
+            self.tracebacks["failure"] = f"{why}\n{traceback}".strip()
+
+    def written(self, values: Sequence[Any]) -> list[Any]:
+        """Of one value for each token, those at the tokens that the policy wrote."""
+        if all(self.mask):  # so a single turn's ids may be edited with no care for the mask
+            return list(values)
+        return [value for value, is_policys in zip(values, self.mask, strict=True) if is_policys]
+
+    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
+        self.ids += ids
+        self.logprobs += logprobs
+        self.mask += [1] * len(ids)
+
+    def add_answer(self, ids: Sequence[int]) -> None:
+        """Append what the world said."""
+        self.ids += ids
+        self.logprobs += [0.0] * len(ids)
+        self.mask += [0] * len(ids)
+
+
+class World(Protocol):
+    """The other side of one episode."""
+
+    def answer(self, reply: Reply) -> Future[list[int]]:
+        """Called after every turn, a cut-off one too, with `reply.finished` set for that turn. It does not block.
+
+        The result is the ids that stand before the next turn, which leave room for at least one token of it.
+        No ids end the episode, and an exception fails the request. The engine leaves `reply` alone meanwhile.
+        """
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    replies: list[Reply]
+    version: int = 0  # steps trained into the weights that sampled it
+
+    def sequences(self) -> list[tuple[Prompt, Reply]]:
+        return [sequence for reply in self.replies for sequence in reply.sequences(self.prompt)]
+
+    @property
+    def tied(self) -> bool:
+        return len({reply.reward for reply in self.replies} - {None}) <= 1
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: Prompt
+    seed: int
+    server: int | None = None  # which of this rank's servers must answer; any, by default
+    replies: Future[list[Reply]] = field(default_factory=Future)
+    worlds: Sequence[World] = ()  # one for each reply; with none, a reply is a single turn

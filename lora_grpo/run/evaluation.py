@@ -1,0 +1,159 @@
+"""Held-out scores, during training and over saved checkpoints."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lora_grpo import ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.data.prompts import Prompts
+from lora_grpo.errors import notice
+from lora_grpo.layers.policy import Policy
+from lora_grpo.records import Group, Sampling
+from lora_grpo.run import resume, saved, trajectories
+from lora_grpo.run.log import Log
+from lora_grpo.run.results import FACTS, Result, Values, table
+from lora_grpo.run.teacher import Teacher
+
+if TYPE_CHECKING:
+    from options import Options
+
+_CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
+Sample = Callable[[Prompts, list[int], Sampling, dict[str, float], int], list[Group]]  # `Rollout.held_out`
+
+
+class Evaluator:
+    """All ranks call its methods together."""
+
+    def __init__(
+        self,
+        sets: Sequence[Prompts],
+        sample: Sample,
+        rewards: dict[str, float],
+        stop_ids: tuple[int, ...],
+        teacher: Teacher | None,
+        log: Log,
+        opts: Options,
+    ) -> None:
+        self.sets, self._sample, self._rewards, self._teacher = sets, sample, rewards, teacher
+        self._log, self._opts = log, opts
+        self._as_in_training = Sampling(
+            opts.eval_n_samples, opts.generate_max_len, opts.temperature, opts.top_p, stop_ids, tuple(opts.stop)
+        )
+        # What the run trains on comes first, and their sum where that says more.
+        self._measures = list(rewards) if list(rewards) in ([], ["accuracy"]) else [*rewards, "reward"]
+        self._results: dict[str, list[Result]] = {}
+
+    def evaluate(self, step: int, label: str) -> list[Result]:
+        """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
+        ranks.now_in(f"the evaluation of step {step}")
+        with self._log.held_out_replies(step) as save:
+            self._results[label] = [result for data in self.sets for result in self._score(data, step, save)]
+        return self._results[label]
+
+    def tags(self, results: Sequence[Result], step: int) -> dict[str, float]:
+        prefix = "bench" if self._opts.mode == "bench" else "eval"
+        tags = {tag: value for result in results for tag, value in result.metrics(prefix).items()}
+        if prefix == "eval" and step == 0 and self._teacher:  # so that the curve begins at the untrained model
+            tags["actor/teacher_kl"] = next(result.mean for result in results if result.measure == "teacher_kl")
+        return tags
+
+    def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
+        """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""
+        name = f"{self.sets[0].name}/{self._measures[-1] if self._rewards else 'teacher_kl'}"
+        value = next((result.mean for result in results if result.name == name), None)
+        score = {"of": name, "rewards": self._rewards, "value": value}
+        is_best = ranks.rank() == 0 and value is not None and self._beats_best(score, step)
+        return score if ranks.gather(is_best)[0] else None
+
+    def sum_up(self) -> None:
+        opts, folder = self._opts, Path(self._opts.save_path)
+        if self._results:
+            notice(f"\n{table(self._results)}")
+        if opts.mode == "train":
+            best = saved.best(opts) if opts.save_best else None
+            notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
+            notice(f"Adapter: {folder / saved.FINAL}\nCurves:  tensorboard --logdir {folder / 'tensorboard'}")
+
+    def _score(self, data: Prompts, step: int, save: Callable[[str, Sequence[Group]], None]) -> list[Result]:
+        n = self._opts.eval_n_samples
+        sampling = self._as_in_training if n > 1 else replace(self._as_in_training, temperature=0.0)
+        parts = dict(self._rewards)
+        if not data.missing_answer:
+            parts.setdefault("accuracy", 0.0)
+        values: dict[str, Values] = {name: [] for name in self._measures}
+        facts: dict[str, Values] = {name: [] for name in FACTS}
+        example = ""
+        for rows in _chunks(data, step):
+            groups = self._sample(data, rows, sampling, parts, step)
+            save(data.name, groups)
+            example = example or trajectories.in_brief(groups[0])
+            for group in groups:
+                _add_rewards(values, group)
+                facts["response_len"].append([reply.length for reply in group.replies])
+                facts["truncated"].append([not reply.finished for reply in group.replies])
+                facts["reward_failures"].append([reply.reward is None for reply in group.replies])
+            if self._teacher:  # KL is an expectation under sampling, which a greedy reply says little about
+                sampled = groups if n > 1 else self._sample(data, rows, self._as_in_training, {}, step)
+                values.setdefault("teacher_kl", []).extend(self._teacher.kl(sampled))
+        facts["left_out"] = [[data.left_out]]
+        if not any(map(any, facts["reward_failures"])):
+            del facts["reward_failures"]
+        results = [Result(f"{data.name}/{name}", rows, n) for name, rows in (values | facts).items() if rows]
+        scores = ", ".join(f"{result.heading} {result}" for result in results)
+        where = "On training rows" if data.is_training_data else "Held out"
+        notice(f"{where} at step {step}: {scores} on {len(data.indices)} problems\n{example}")
+        return results
+
+    def _beats_best(self, score: dict[str, Any], step: int) -> bool:
+        best = saved.best(self._opts)
+        if not best:
+            return True
+        earlier = best.state["score"]
+        same_measure = (earlier["of"], earlier["rewards"]) == (score["of"], score["rewards"])
+        if not same_measure or (step == 0 and not self._opts.load_checkpoint):
+            notice(f"{best.path} was chosen by another run or measure, and is now {self._log.aside.move(best.path)}")
+            return True
+        return score["value"] > earlier["value"] if self._rewards else score["value"] < earlier["value"]
+
+
+def _chunks(data: Prompts, step: int) -> Iterator[list[int]]:
+    """A set's rows, some at a time, with its progress on the console."""
+    total, size, began = len(data.indices), _CHUNK * ranks.size(), time.perf_counter()
+    for done in range(0, total, size):
+        left = timedelta(seconds=round((time.perf_counter() - began) * (total - done) / done)) if done else None
+        estimate = "" if left is None else f"  about {left} left"
+        notice(f"Evaluating {data.name} at step {step}: {done}/{total}{estimate}")
+        yield data.indices[done : done + size]
+
+
+def _add_rewards(values: dict[str, Values], group: Group) -> None:
+    scores = [
+        reply.rewards | ({"reward": reply.reward} if "reward" in values else {})
+        for reply in group.replies
+        if reply.reward is not None
+    ]
+    for name in dict.fromkeys(name for found in scores for name in found):
+        values.setdefault(name, []).append([found[name] for found in scores if name in found])
+
+
+def contestants(policy: Policy, opts: Options) -> Iterator[tuple[str, int, Adapter]]:
+    """Each adapter that bench scores, with its label and its step. One at a time is in memory."""
+    found = [] if opts.checkpoint else saved.find(opts)
+    if opts.checkpoint or (opts.bench_latest and found):
+        found = [resume.chosen(opts)]
+    elif not found and opts.pretrained_lora_path:
+        yield opts.pretrained_lora_path, 0, policy.snapshot()
+    else:
+        yield "base", 0, policy.bare()
+        best = saved.best(opts)
+        if best and best.step not in {0, *(checkpoint.step for checkpoint in found)}:
+            found = sorted([best, *found], key=lambda checkpoint: checkpoint.step)
+    for checkpoint in found:
+        label = f"step {checkpoint.step} ({checkpoint.path.name})"
+        yield label, checkpoint.step, policy.sharded(checkpoint.adapter())

@@ -1,0 +1,134 @@
+"""Writes that a crash cannot leave half done, that fail with one message, and that delete only our own files."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from safetensors import SafetensorError
+
+from lora_grpo.errors import RunError, notice
+
+_PARTIAL, _REMOVED = ".partial_ckpt", ".partial_removed"
+_LIST = ".written"  # in each folder that we make: the files that we put there
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write to {path}: {error}") from error
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` once the block has ended well."""
+    partial = path.with_name(f".{path.name}")
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        try:
+            with partial.open("w") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def replace(path: Path, text: str) -> None:
+    with whole_file(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def whole_folder(path: Path, unlisted: str) -> Iterator[Path]:
+    """A folder that takes the place of `path` once the block has ended well, and all of it is on the disk.
+
+    What others have put in the old folder moves to the new one. `unlisted` is a pattern for our own files in a
+    folder that does not list them.
+    """
+    partial = path.with_name(_PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            _put_in_place(partial, path, unlisted)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_all(folder: Path, contents: dict[str, bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def versions_of(folder: Path) -> list[Path]:
+    """What there is of a `whole_folder`, oldest first. A crash while replacing one leaves it as `.replaced`."""
+    return [path for path in (_replaced(folder), folder) if path.exists()]
+
+
+def copy_folder(source: Path, path: Path, unlisted: str) -> None:
+    """Our own files of a `whole_folder`, as another."""
+    others = {entry.name for entry in _of_others(source, unlisted)}
+    with whole_folder(path, unlisted) as partial:
+        shutil.copytree(source, partial, ignore=lambda *_: others | {_LIST}, dirs_exist_ok=True)
+
+
+def remove_folder(path: Path, unlisted: str, heir: Path | None = None) -> None:
+    """What others have put there moves to `heir` first. The rest is hidden, so a crash leaves no half in sight."""
+    heir = heir or path.with_name(f"kept_from_{path.name}")
+    with writing(path):
+        for entry in _of_others(path, unlisted):
+            heir.mkdir(exist_ok=True)
+            name = entry.name
+            while os.path.lexists(heir / name):
+                name = f"kept_{name}"
+            entry.rename(heir / name)
+            notice(f"{heir / name} is not the run's own file, and is kept as it was.")
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path.with_name(_REMOVED), ignore_errors=True)
+            shutil.rmtree(path.rename(path.with_name(_REMOVED)))
+
+
+def _of_others(folder: Path, unlisted: str) -> list[Path]:
+    if not (folder / _LIST).exists():
+        return [entry for entry in folder.iterdir() if not re.fullmatch(unlisted, entry.name)]
+    ours = [_LIST, *(folder / _LIST).read_text().splitlines()]
+    return [entry for entry in folder.iterdir() if entry.name not in ours]
+
+
+def _replaced(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.replaced")
+
+
+def _put_in_place(partial: Path, path: Path, unlisted: str) -> None:
+    for file in partial.glob("*.safetensors"):
+        file.chmod(partial.stat().st_mode & 0o666)  # safetensors would let only their owner read them
+    names = sorted(file.name for file in partial.iterdir())
+    (partial / _LIST).write_text("\n".join(names))
+    for file in [*partial.rglob("*"), partial]:
+        _flush(file)
+    old = _replaced(path)
+    if path.exists():
+        if old.exists():
+            remove_folder(old, unlisted, heir=path)
+        path.rename(old)
+    partial.rename(path)
+    _flush(path.parent)
+    if old.exists():
+        remove_folder(old, unlisted, heir=path)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,110 @@
+"""What this machine can do: whether SGLang can run, and which tuning flags have an effect."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import torch
+
+from lora_grpo import ranks
+from lora_grpo.engines.sglang import install
+from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.layers.models import Base
+
+if TYPE_CHECKING:
+    from options import Options
+
+_AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
+
+
+def why_not_sglang(base: Base) -> str:
+    if _on_gpu() and torch.cuda.get_device_capability() < _AMPERE:
+        return "SGLang's GPU kernels take neither fp32 nor, on a GPU this old, bf16"
+    if _on_gpu() and base.dtype == torch.float32:
+        return "SGLang's GPU kernels do not take --dtype fp32"
+    return install.why_unavailable(base.config, _on_gpu())
+
+
+@contextmanager
+def tuned_for_device(opts: Options) -> Iterator[None]:
+    """torch's choice of CUDA kernels for a run. Afterwards it is as it was."""
+    check_gpu_is_usable()
+    _name_idle_flags(opts)
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    with ExitStack() as stack:
+        # cuDNN plans its attention again for each new shape, and ours never repeat. The next choice is FlashAttention.
+        stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
+        # A vision tower's fp32 convolution would round its inputs to 10 bits.
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = False
+        # A product of inner size 1, as in a first decoding step, would go to Triton, which needs a C compiler.
+        stack.enter_context(torch.backends.python_native.operations_disabled("bmm"))  # type: ignore[attr-defined]
+        yield
+
+
+def _name_idle_flags(opts: Options) -> None:
+    own_sglang = opts.engine_type == "sglang" and not opts.engine_url
+    has_flash = _on_gpu() and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= _AMPERE
+    idle = {
+        "--flash_attn": opts.flash_attn and not has_flash,
+        "--adam_offload": opts.adam_offload and not _on_gpu(),
+        "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
+        "--engine_mem_util": opts.engine_mem_util and not (_on_gpu() and own_sglang),
+        "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
+    }
+    if flags := [flag for flag, unused in idle.items() if unused]:
+        notice(f"No gain from {', '.join(flags)} with this device, dtype and engine.")
+
+
+def check_gpu_is_usable() -> None:
+    """Stop where the machine has a GPU that torch cannot use. The run would crash, or take the CPU in silence."""
+    if _on_gpu():
+        _check_kernels()
+        return
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden_on_purpose or not (gpus := nvidia_gpus()):
+        return
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} was built without CUDA"
+    else:
+        cause = f"torch was built for CUDA {torch.version.cuda}"
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause += f", and says: {first_line(error)}"
+    raise RunError(
+        f"nvidia-smi sees a GPU ({gpus[0]}) that torch cannot use: {cause.rstrip('.')}. Install a torch that fits "
+        "the driver (see docs/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+    )
+
+
+def _check_kernels() -> None:
+    major, minor = torch.cuda.get_device_capability(ranks.device())
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    # A binary (sm) serves the later cards of its own generation, and PTX (compute) serves all later cards.
+    fits = [int(code) <= 10 * major + minor and (kind == "compute" or int(code) // 10 == major) for kind, code in built]
+    if built and not any(fits):
+        raise RunError(
+            f"torch {torch.__version__} has no kernels for this GPU (sm_{major}{minor}), only for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Install a build of torch that has them "
+            "(https://pytorch.org/get-started/locally/), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+
+
+def nvidia_gpus() -> list[str]:
+    """The name and driver of each GPU, as nvidia-smi has them."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+        return [", driver ".join(line.rsplit(", ", 1)) for line in listing.splitlines()]
+    return []
+
+
+def _on_gpu() -> bool:
+    return ranks.device().type == "cuda"

@@ -1,0 +1,124 @@
+"""The `rollout/` tags of a step, the faults of the user's code, and warnings about a run that cannot learn."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING
+
+from lora_grpo.errors import notice
+from lora_grpo.records import Group, Reply
+
+if TYPE_CHECKING:
+    from options import Options
+
+_PATIENCE = 3  # bad steps in a row before a warning
+
+
+class Report:
+    def __init__(self, opts: Options, sources: Sequence[str], rewards: Sequence[str], has_tools: bool) -> None:
+        self._opts, self._sources, self._rewards, self._has_tools = opts, sources, rewards, has_tools
+        self._has_turns = bool(opts.tools or opts.environment)
+        self._streaks: dict[str, int] = defaultdict(int)
+        self._warned: set[str] = set()
+        self._shown: set[str] = set()
+
+    def of(self, groups: Sequence[Group]) -> dict[str, float]:
+        """The tags of a step's groups. It warns, once a run, of what has been wrong for several steps."""
+        tags = self._tags(groups)
+        self._warn_of_ties(tags)
+        self._warn_of_cuts(tags)
+        self._warn_of_worlds([reply for group in groups for reply in group.replies])
+        for name in self._rewards:
+            self._warn(
+                f"none {name}",
+                tags.get(f"rollout/reward_{name}/none") == 1,
+                f"the reward {name} returned None for every reply of this step, so it had no effect. Does it lack a "
+                "`return`?",
+                patience=1,
+            )
+        return tags
+
+    def show_tracebacks(self, groups: Sequence[Group]) -> None:
+        """That of the run's first failed reply, and of each tool's first exception of each kind."""
+        for reply in (reply for group in groups for reply in group.replies):
+            for kind, text in reply.tracebacks.items():
+                if kind not in self._shown:
+                    self._shown.add(kind)
+                    sequel = "The model is told, and rollout/tool_errors counts such calls."
+                    if kind == "failure":
+                        sequel = "That reply is left out, and rollout/reward_failures counts such replies."
+                    notice(f"Warning: {text}\n{sequel}")
+
+    def _tags(self, groups: Sequence[Group]) -> dict[str, float]:
+        values: dict[str, list[float]] = defaultdict(list)  # a tag is the mean of those who have it
+        for group in groups:
+            values["tied_groups"].append(group.tied)
+            for reply in group.replies:
+                values["reward_failures"].append(reply.reward is None)
+                values["response_len"].append(reply.length)
+                values["truncated"].append(not reply.finished)
+                if self._has_turns:
+                    values["turns"].append(reply.turns)
+                    values["tool_errors"].append(reply.tool_errors)
+                if reply.reward is None:
+                    continue
+                for name, value in reply.rewards.items():
+                    values[f"reward_{name}"].append(value)
+                values["reward"].append(reply.reward)
+                if len(self._sources) > 1:
+                    values[f"reward/{group.prompt.source}"].append(reply.reward)
+        tags = {f"rollout/{name}": fmean(found) for name, found in values.items()}
+        scored = values["reward"]  # never empty, since too many failures stop the run
+        for name in self._rewards:
+            if missing := len(scored) - len(values[f"reward_{name}"]):
+                tags[f"rollout/reward_{name}/none"] = missing / len(scored)
+        return tags | {"rollout/reward_std": stdev(scored) if len(scored) > 1 else 0.0}
+
+    def _warn_of_worlds(self, replies: Sequence[Reply]) -> None:
+        answered = sum(len(reply.messages) > 1 for reply in replies if not reply.overflowed)
+        overflowed = sum(reply.overflowed for reply in replies)
+        self._warn(
+            "overflow",
+            overflowed > answered,
+            f"in {overflowed} of {len(replies)} episodes, a tool's result or an observation did not fit in what was "
+            f"left of {self._opts.generate_max_len} tokens, so they were cut off there. Shorten the results, or raise "
+            "--generate_max_len.",
+            patience=1,
+        )
+        messages = (message for reply in replies for message in reply.messages)
+        self._warn(
+            "tools",
+            self._has_tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages),
+            f"no episode has called a tool for {_PATIENCE} steps, so the model cannot learn to. Look at its replies "
+            "with --save_trajectories. A small model needs a worked call or two in its prompt.",
+        )
+
+    def _warn_of_ties(self, tags: dict[str, float]) -> None:
+        learns_anyway = self._opts.teacher or self._opts.entropy_coef
+        self._warn(
+            "tied",
+            tags["rollout/tied_groups"] == 1 and not learns_anyway,
+            f"every group has been tied for {_PATIENCE} steps (mean reward {tags['rollout/reward']:.2g}), so there is "
+            "nothing to learn from. The task is too hard or too easy, or the reward cannot read the replies: look at "
+            "them with --save_trajectories, add a partial reward to --rewards, or raise --n_samples_per_prompt.",
+        )
+
+    def _warn_of_cuts(self, tags: dict[str, float]) -> None:
+        opts = self._opts
+        limit, advice = f"{opts.generate_max_len} tokens", "or ask for less in --system_prompt"
+        if self._has_turns:
+            limit, advice = f"{limit} or {opts.max_turns} turns", "which counts the world's tokens too, or --max_turns"
+        self._warn(
+            "cut",
+            tags["rollout/truncated"] > 0.5 and not opts.ignore_eos,
+            f"most replies have been cut off at {limit} for {_PATIENCE} steps, and one that is cut off before its "
+            f"answer earns nothing. Raise --generate_max_len, {advice}.",
+        )
+
+    def _warn(self, kind: str, is_bad: bool, message: str, patience: int = _PATIENCE) -> None:
+        self._streaks[kind] = self._streaks[kind] + 1 if is_bad else 0
+        if self._streaks[kind] == patience and kind not in self._warned:
+            self._warned.add(kind)
+            notice(f"Warning: {message}")

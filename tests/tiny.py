@@ -1,3 +1,0 @@
-"""The tiny random models, under the name that the tests use."""
-
-from _lora_grpo.tiny import *  # noqa: F403
