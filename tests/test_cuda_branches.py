@@ -166,7 +166,7 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
                 state = {name: torch.empty(4, device=CUDA) for name in ("exp_avg", "exp_avg_sq")}
                 trainer.optimizer.state[next(iter(trainer.policy.adapter.values()))] = state
                 for step in (1, 2):
-                    with trainer.training(step, 2, {}):
+                    with trainer.training([], step, 2, {}):
                         seen += [moment.device.type for moment in state.values()]
                         trainer._norms.append(0.0)
                     seen += [moment.device.type for moment in state.values()]
