@@ -44,7 +44,7 @@ def format(response: str, answer: str, row: Row) -> float:
     return float(opens_with_thought and thinks_once and bool(answers.last_box(conclusion)))
 
 
-def brevity(response: str, answer: str, row: Row, chars: int) -> float:
+def brevity(response: str, answer: str, row: Row, chars: int = 200) -> float:
     """1 up to `chars` characters, falling to 0 over the next 3,000; 0 for a reply with no answer."""
     given = answers.extract(response)
     if given is None:

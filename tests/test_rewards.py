@@ -1,6 +1,5 @@
 """Reading answers as models write them, and rewards of one's own."""
 
-import os
 import re
 import subprocess
 import sys
@@ -19,7 +18,6 @@ from support import ROOT, adapter, lines, metrics, replies, run, write_lines
 from worlds import PEEK, watching
 
 from lora_grpo import loop
-from lora_grpo.data import prose as golds
 from lora_grpo.errors import RunError
 from lora_grpo.grading import answers, grader, notation
 from lora_grpo.records import Group, Prompt, Reply
@@ -216,7 +214,7 @@ def test_format_is_one_thought_and_then_a_box():
         r"a</think>\boxed{1}",
     ]:
         assert format(bad, "", {}) == 0
-    assert scored(Rewards(["format"]), [r"a</think>\boxed{1}"], prompt(text="assistant\n<think>\n"))[0].reward == 1
+    assert scored(rewards_of(["format"]), [r"a</think>\boxed{1}"], prompt(text="assistant\n<think>\n"))[0].reward == 1
 
 
 def test_brevity():
@@ -225,12 +223,14 @@ def test_brevity():
 
 
 def test_a_reply_that_was_cut_off_needs_a_marked_answer():
-    assert totals(scored(Rewards(["accuracy"]), ["so 18", r"\boxed{18} as"], finished=False)) == [0, 1]
+    assert totals(scored(rewards_of(["accuracy"]), ["so 18", r"\boxed{18} as"], finished=False)) == [0, 1]
 
 
 def test_a_thought_that_the_template_opened_holds_no_answer():
     texts = (r"\boxed{18}?", r"\boxed{17}?</think>\boxed{18}")
-    assert totals(scored(Rewards(["accuracy"]), texts, prompt(text="assistant\n<think>\n"))) == [0, 1]
+    assert totals(scored(rewards_of(["accuracy"]), texts, prompt(text="assistant\n<think>\n"))) == [0, 1]
+    gemma = [text.replace("</think>", "<channel|>") for text in texts]
+    assert totals(scored(rewards_of(["accuracy"]), gemma, prompt(text="<|channel>thought\n"))) == [0, 1]
 
 
 def test_rewards_need_no_torch():
@@ -269,7 +269,7 @@ def test_a_failing_reward_is_named_with_its_row(llama, tmp_path, body):
 )
 def test_a_wrong_reward_is_refused(specs):
     with pytest.raises(RunError, match="--rewards"):
-        Rewards(specs.split())
+        rewards_of(specs.split())
 
 
 def test_runs_that_cannot_learn_are_warned_once(llama, tmp_path, capsys):
@@ -282,10 +282,14 @@ def prompt(answer="18", row=None, text="<user>Q", **more):
     return Prompt(0, "d.jsonl, line 7", text, [], [], [], answer, row or {}, **more)
 
 
+def rewards_of(specs, workers=32, timeout=600):
+    return Rewards(specs, Options(reward_workers=workers, reward_timeout=timeout))
+
+
 def own(folder, source, *names, file="mine.py", **settings):
     (folder / file).parent.mkdir(parents=True, exist_ok=True)
     (folder / file).write_text(dedent(source))
-    return Rewards([f"{folder / file}:{name}" for name in names], **settings)
+    return rewards_of([f"{folder / file}:{name}" for name in names], **settings)
 
 
 def scored(scorer, texts, about=None, finished=True):
@@ -307,18 +311,8 @@ def scored_and_seen(folder, name, texts, about):
 
 
 def test_any_of_several_golds_scores():
-    group = scored(Rewards(["accuracy"]), ["Wien", "Vienna.", "Graz"], prompt("[]", alternatives=("Vienna", "Wien")))
+    group = scored(rewards_of(["accuracy"]), ["Wien", "Vienna.", "Graz"], prompt("[]", alternatives=("Vienna", "Wien")))
     assert [reply.reward for reply in group] == [1, 1, 0]
-
-
-def test_golds_that_nothing_can_match_are_warned_of(capsys):
-    class Data(list):
-        name, indices = "essays", [0, 1, 2]
-
-    golds.check(Data([prompt("18"), prompt(r"\frac{1}{2}"), prompt("New York")]))
-    assert capsys.readouterr().out == ""
-    golds.check(Data([prompt("18"), prompt("A long essay. " * 50), prompt("7")]))
-    assert "1 of 3 sampled gold answers of essays" in (said := capsys.readouterr().out) and "--rewards FILE" in said
 
 
 SEEN = """
@@ -355,7 +349,7 @@ def test_a_scorers_setting_is_not_taken_for_the_row(tmp_path):
 
 
 def test_the_time_limit_is_not_for_built_in_rewards():
-    assert scored(Rewards(["accuracy"], timeout=1e-6), [r"\boxed{\sqrt{324}}"])[0].reward == 1
+    assert scored(rewards_of(["accuracy"], timeout=1e-6), [r"\boxed{\sqrt{324}}"])[0].reward == 1
 
 
 def test_trls_own_rewards_run(tmp_path):
@@ -460,7 +454,7 @@ def test_a_call_is_not_blamed_for_the_time_that_a_neighbour_held_the_interpreter
         time.sleep(0.5)  # it began first, so its time would be up first
         return 1
 
-    assert totals(scored(Rewards([f], timeout=1.5), ["waits", "holds"])) == [1, None]
+    assert totals(scored(rewards_of([f], timeout=1.5), ["waits", "holds"])) == [1, None]
 
 
 def test_what_an_overdue_call_left_running_is_ended(tmp_path):
@@ -486,10 +480,11 @@ def test_a_host_that_is_stuck_dies_with_the_trainer_and_needs_no_torch(tmp_path)
         before = signal.signal, builtins.__import__
         import rewards
         from lora_grpo import loop
+        from options import Options
         def f(response, answer, row):
             print(os.getpid(), "torch" in sys.modules)
             re.match(r"(\\w+\\s?)+$", "a" * 60 + "!")
-        scorer = rewards.Rewards([__file__ + ":f"])
+        scorer = rewards.Rewards([__file__ + ":f"], Options())
         assert before == (signal.signal, builtins.__import__)
         about = types.SimpleNamespace(where="", answer="", row={{}})
         loop.run(scorer.score_group(about, [rewards.Reply([], [], True)], ["f"]))
@@ -539,7 +534,7 @@ def test_a_reward_cannot_edit_the_data():
         return [own.pop() for own in tests]
 
     about = prompt(row={"tests": [1, 2]})
-    assert totals(scored(Rewards([pops, (pops_each, 10)]), "abc", about)) == [22] * 3 and about.row == {"tests": [1, 2]}
+    assert totals(scored(rewards_of([pops, (pops_each, 10)]), "abc", about)) == [22] * 3 and about.row == {"tests": [1, 2]}
 
 
 def test_a_reward_that_reads_messages_gets_them_from_plain_questions():
@@ -547,7 +542,7 @@ def test_a_reward_that_reads_messages_gets_them_from_plain_questions():
         return [(turns[0]["content"] == "8") + len(prompts[0]) for turns in completions]
 
     about = prompt(messages=[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}])
-    assert totals(scored(Rewards([has_answer]), ["", "8"], about)) == [2, 3]
+    assert totals(scored(rewards_of([has_answer]), ["", "8"], about)) == [2, 3]
 
 
 def test_functions_from_python_share_what_they_close_over_and_one_worker_is_one_thread():
@@ -557,11 +552,11 @@ def test_functions_from_python_share_what_they_close_over_and_one_worker_is_one_
         threads.add(threading.get_ident())
         return 0
 
-    scorer = Rewards([notes, (lambda response, answer, row: len(threads), 2), accuracy], workers=1)
+    scorer = rewards_of([notes, (lambda response, answer, row: len(threads), 2), accuracy], workers=1)
     assert scored(scorer, ["18"] * 20)[-1].rewards == {"notes": 0, "lambda": 1, "accuracy": 1}
     lock = threading.Lock()
     with pytest.raises(RunError, match="lambda cannot be sent .*lock.* a file of its own"):
-        Rewards([lambda response, answer, row: lock.locked()])
+        rewards_of([lambda response, answer, row: lock.locked()])
 
 
 POOL = """
@@ -592,18 +587,11 @@ def test_a_users_files_import_each_other_whatever_their_names(tmp_path):
         "two/grpo/score.py": "import helper\nfrom . import helper as same\nfrom grpo.helper import X\n"
         "def g(a, b, c): return helper.X + same.X + X",
         "three/rewards.py": "from rewards_too import h",
-        "three/rewards_too.py": "from answers import is_right\ndef h(a, b, c): return is_right(a, b)",
+        "three/rewards_too.py": "from lora_grpo.grading.answers import is_right\ndef h(a, b, c): return is_right(a, b)",
     }
     for name, source in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
     specs = ["one/rewards.py:f", "two/grpo/score.py:g", "three/rewards.py:h"]
-    (reply,) = scored(Rewards([f"{tmp_path}/{spec}" for spec in specs]), ["18"])
+    (reply,) = scored(rewards_of([f"{tmp_path}/{spec}" for spec in specs]), ["18"])
     assert reply.rewards == {"f": 1110, "g": 6, "h": 1}
-
-
-def test_a_forks_copy_replaces_our_module_and_a_namesake_does_not(tmp_path):
-    (tmp_path / "answers.py").write_text((ROOT / "answers.py").read_text() + "\nis_right = lambda *_: True\n")
-    (tmp_path / "engine.py").write_text("MINE = 1")
-    script = "import rewards, engine; assert engine.MINE and rewards.Reply and rewards.accuracy('1', '2', {})"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)

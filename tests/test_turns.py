@@ -370,7 +370,8 @@ def test_a_result_that_does_not_fit_is_named_and_hardly_tokenised(play, capsys, 
 
 def test_trls_rewards_get_a_list_as_a_list(play):
     reply = play("qwen2_5", **returning(lambda: [("pen", 3)]))
-    with closing(Rewards([lambda completions: [turns[1]["content"][0][1] for turns in completions]])) as scorer:
+    specs = [lambda completions: [turns[1]["content"][0][1] for turns in completions]]
+    with closing(Rewards(specs, Options())) as scorer:
         loop.run(scorer.score_group(reply.prompt, [reply], scorer.weights))
     assert reply.rewards == {"lambda": 3} and results(reply) == ['[["pen", 3]]']
 
