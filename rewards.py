@@ -8,24 +8,23 @@ from __future__ import annotations
 import asyncio
 import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo.errors import RunError
-from lora_grpo.grading import answers, conventions
-from lora_grpo.grading.conventions import Progress, Scorer, Scores
+from lora_grpo.grading import answers
+from lora_grpo.grading.conventions import Progress
+from lora_grpo.grading.own import OwnRewards, Spec, with_weight
 from lora_grpo.records import Prompt, Reply
-from lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
+from lora_grpo.user.workers import Kept, Workers, name_of
 
 if TYPE_CHECKING:
     from options import Options
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
-Spec = Code | tuple[Code, float]  # NAME[=WEIGHT], FILE.py:FUNCTION[=WEIGHT], a function, or a function and its weight
 
 _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 _GRADING_THREADS = 8  # more than the grader has processes, so that a slow formula holds no plain number up
@@ -84,9 +83,9 @@ class Rewards:
             "format": format,
             "brevity": partial(brevity, chars=opts.brevity_chars),
         }
-        self._own: dict[str, Scorer] = {}
         self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
         self._workers = Workers(opts.reward_workers, opts.reward_timeout)
+        self._own = OwnRewards(self._workers, self.progress, self._built_in)
         try:
             self.add(specs)
         except BaseException:
@@ -94,90 +93,33 @@ class Rewards:
             raise
 
     def add(self, specs: Sequence[Spec]) -> None:
-        for code, weight in map(_with_weight, specs):
+        for code, weight in map(with_weight, specs):
             is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
-            name = name_of(code) if is_ours else self._load(code)
+            name = name_of(code) if is_ours else self._own.load(code, len(self.weights) + 1)
             if name in self.weights:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
 
-    def _load(self, code: Code) -> str:
-        """Load a user's function, and return the name that it is logged under."""
-        file, name = code.rpartition(":")[0] if isinstance(code, str) else "", name_of(code)
-        if isinstance(code, str) and not file.endswith(".py"):
-            raise RunError(f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
-        scorer = self._workers.ask(f"--rewards: {name}", conventions.describe, self._workers.load(code, "--rewards"))
-        if name in (*self._built_in, *self._own, "environment", "overlong", "std", "failures"):  # their tags are taken
-            name = f"{Path(file).stem}_{name}" if file else f"{name}_{len(self.weights) + 1}"
-        self._own[name] = scorer
-        return name
-
     async def score_group(
-        self, prompt: Prompt, replies: Sequence[Reply], names: Iterable[str], environments: Sequence[Kept] = ()
+        self, prompt: Prompt, replies: Sequence[Reply], names: Collection[str], environments: Sequence[Kept] = ()
     ) -> None:
         """Fill in the `rewards` of replies that have their `text`, or fail them.
 
         A reward that does not apply to a reply is left out of them, and a part of a dict is `<name>/<part>`.
         """
-        environments = [one for one, reply in zip(environments, replies, strict=False) if not reply.failure]
-        replies = [reply for reply in replies if not reply.failure]
-        calls = []
-        for name in names:
-            if name in self._built_in:
-                calls += [(name, [reply], self._call_built_in(name, prompt, reply)) for reply in replies]
-            elif name in self._own and self._own[name].takes_groups:
-                calls += [(name, replies, self._call_on_group(name, prompt, replies, environments))] if replies else []
-            elif name in self._own:
-                calls += [(name, [reply], self._call_on_reply(name, prompt, reply)) for reply in replies]
-        outcomes = await asyncio.gather(*(call for _, _, call in calls), return_exceptions=True)
-        for (name, scored, _), outcome in zip(calls, outcomes, strict=True):
-            for place, reply in enumerate(scored):
-                if isinstance(outcome, Failed):
-                    reply.fail(str(outcome), outcome.traceback)
-                elif isinstance(outcome, BaseException):
-                    raise outcome
-                else:
-                    reply.rewards |= {name + part: value for part, value in outcome[place].items()}
+        wanted = [(name, reply) for name in names if name in self._built_in for reply in replies if not reply.failure]
+        grades = [self._graders.submit(self._grade, name, prompt, reply) for name, reply in wanted]
+        await self._own.score_group(prompt, replies, names, environments)
+        for (name, reply), grade in zip(wanted, grades, strict=True):
+            reply.rewards[name] = await asyncio.wrap_future(grade)
 
-    async def _call_on_reply(self, name: str, prompt: Prompt, reply: Reply) -> list[Scores]:
-        arguments = self._own[name].for_reply(prompt, reply)
-        return await self._workers.call(f"reward {name}", prompt.where, conventions.score_reply, *arguments)
-
-    async def _call_on_group(
-        self, name: str, prompt: Prompt, replies: Sequence[Reply], environments: Sequence[Kept]
-    ) -> list[Scores]:
-        arguments = self._own[name].for_group(prompt, replies, self.progress, [one.key for one in environments])
-        return await self._workers.call(
-            f"reward {name}", prompt.where, conventions.score_group, *arguments, needs=environments
-        )
-
-    async def _call_built_in(self, name: str, prompt: Prompt, reply: Reply) -> list[Scores]:
-        golds = prompt.alternatives or (prompt.answer,)
-        grading = self._graders.submit(self._best, name, reply.text, golds, prompt.row, prompt.text, reply.finished)
-        return [{"": await asyncio.wrap_future(grading)}]
-
-    def _best(self, name: str, response: str, golds: Sequence[str], row: Row, prompt: str, finished: bool) -> float:
+    def _grade(self, name: str, prompt: Prompt, reply: Reply) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
-        response = answers.opened_thought(prompt, response) + response  # the chat template wrote it
-        if name in ("accuracy", "brevity") and not finished and answers.marked(response) is None:
+        response = answers.opened_thought(prompt.text, reply.text) + reply.text  # the chat template wrote it
+        if name in ("accuracy", "brevity") and not reply.finished and answers.marked(response) is None:
             return 0.0  # the last number of a reply that was cut off is not its answer
-        return max(self._built_in[name](response, gold, row) for gold in golds)
+        return max(self._built_in[name](response, gold, prompt.row) for gold in prompt.alternatives or [prompt.answer])
 
     def close(self) -> None:
         self._graders.shutdown(wait=False, cancel_futures=True)
         self._workers.close()
-
-
-def _with_weight(spec: Spec) -> tuple[Code, float]:
-    if isinstance(spec, tuple | list):
-        if len(spec) != 2 or not conventions.is_number(spec[1]):
-            raise RunError(f"--rewards: {spec!r} must be a function and its weight")
-        return spec[0], float(spec[1])
-    if not isinstance(spec, str):
-        return spec, 1.0
-    name, equals, weight = spec.rpartition("=")
-    if not equals or ":" in weight:  # an = within the path of a file
-        return spec, 1.0
-    if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)?", weight):
-        raise RunError(f"--rewards {spec}: the weight after = must be a number")
-    return name, float(weight)

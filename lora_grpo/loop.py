@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_NAME = "event loop"
 _under_way: set[Future[Any]] = set()  # asyncio holds its tasks weakly
 
 
@@ -21,14 +22,15 @@ def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
 
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:
-    """Wait for a coroutine. This is for any thread but the loop's."""
+    if threading.current_thread().name == _NAME:
+        raise RuntimeError("the event loop cannot wait for itself: make this call with `await asyncio.to_thread(...)`")
     return start(work).result()
 
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_NAME, daemon=True).start()
     return loop
 
 

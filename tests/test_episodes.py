@@ -22,6 +22,7 @@ from support import (
     plain_model,
     replies,
     run,
+    selected,
     write_lines,
 )
 from test_vision import picture_task, processor_output
@@ -42,34 +43,44 @@ RESUMED = (
 )
 
 
+def of_jobs(*names):
+    return pytest.mark.parametrize("job", [pytest.param(name, marks=pytest.mark.slow) for name in names])
+
+
 @pytest.fixture(scope="module")
-def out(tmp_path_factory, model, llama):
-    """Two real ranks. One torchrun trains every job."""
-    out = tmp_path_factory.mktemp("episodes")
-    jobs = {name: flags(model(name), out / name, f"{ONE_GRADIENT} {THREE_TURNS}") for name in FAMILIES}
-    pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
-    jobs["vision"] = flags(model("qwen3_vl"), out / "vision", pictures)
-    for name, more in SYNCS.items():
-        jobs[name] = flags(llama, out / name, f"{THREE_TURNS} --max_steps 2 {more}")
-    jobs["whole"] = flags(llama, out / "whole", RESUMED)
-    jobs["begun"] = flags(llama, out / "resumed", f"{RESUMED} --max_steps 1")
-    jobs["resumed"] = flags(llama, out / "resumed", f"{RESUMED} --load_checkpoint")
+def out(request, tmp_path_factory, model, llama):
+    """Two real ranks. One torchrun trains every job that a selected test names."""
+    out, jobs = tmp_path_factory.mktemp("episodes"), {}
+    for job in selected(request, "job"):
+        if job in FAMILIES:
+            jobs[job] = flags(model(job), out / job, f"{ONE_GRADIENT} {THREE_TURNS}")
+        elif job in SYNCS:
+            jobs[job] = flags(llama, out / job, f"{THREE_TURNS} --max_steps 2 {SYNCS[job]}")
+        elif job == "vision":
+            pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
+            jobs[job] = flags(model("qwen3_vl"), out / job, pictures)
+        else:
+            jobs["whole"] = flags(llama, out / "whole", RESUMED)
+            jobs["begun"] = flags(llama, out / job, f"{RESUMED} --max_steps 1")
+            jobs[job] = flags(llama, out / job, f"{RESUMED} --load_checkpoint")
     on_two_ranks(out, jobs)
     return out
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, family):
-    assert_plain_episodes(model(family), out / family)
+@of_jobs(*FAMILIES)
+def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, job):
+    assert_plain_episodes(model(job), out / job)
 
 
-def test_turns_after_an_image_give_the_plain_gradient(out, model):
-    assert_plain_episodes(model("qwen3_vl"), out / "vision", processor_output(model("qwen3_vl"), out))
+@of_jobs("vision")
+def test_turns_after_an_image_give_the_plain_gradient(out, model, job):
+    assert_plain_episodes(model("qwen3_vl"), out / job, processor_output(model("qwen3_vl"), out))
 
 
-def test_the_mask_is_zero_at_just_what_the_world_said(out, llama):
+@of_jobs("llama")
+def test_the_mask_is_zero_at_just_what_the_world_said(out, llama, job):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    for reply in replies(out / "llama", 1):
+    for reply in replies(out / job, 1):
         runs = groupby(zip(reply["mask"], reply["response_ids"], strict=True), lambda pair: pair[0])
         said = [tokenizer.decode([token for _, token in pairs]) for is_policys, pairs in runs if not is_policys]
         assert said == [f"user: {message['content']}<end>assistant: " for message in reply["messages"][1::2]]
@@ -77,23 +88,24 @@ def test_the_mask_is_zero_at_just_what_the_world_said(out, llama):
         assert reply["reward"] == pytest.approx(reply["rewards"]["environment"] + reply["rewards"]["score"])
 
 
-@pytest.mark.parametrize("name", SYNCS)
-def test_one_version_samples_a_whole_episode(out, llama, name):
-    found = replies(out / name, metrics(out / name)[-1]["step"])
+@of_jobs(*SYNCS)
+def test_one_version_samples_a_whole_episode(out, llama, job):
+    found = replies(out / job, metrics(out / job)[-1]["step"])
     (version,) = {reply["weight_version"] for reply in found}
-    sampler, base = plain_model(llama, out / name / f"global_step{version}_lora"), plain_model(llama)
+    sampler, base = plain_model(llama, out / job / f"global_step{version}_lora"), plain_model(llama)
     with torch.no_grad():
         assert max(episode_gap(sampler, reply)[1] for reply in found) < 1e-4
         assert max(episode_gap(base, reply)[1] for reply in found) > 0.01
     assert max(map(turns_of, found)) == 3
 
 
-def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out):
-    assert_close(adapter(out / "resumed"), adapter(out / "whole"), 0)
-    assert replies(out / "resumed", 3) == replies(out / "whole", 3)
+@of_jobs("resumed")
+def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out, job):
+    assert_close(adapter(out / job), adapter(out / "whole"), 0)
+    assert replies(out / job, 3) == replies(out / "whole", 3)
     assert any(row.get("rollout/tied_groups") for row in metrics(out / "whole"))
     tag = "eval/OftenTied/environment/mean@1"
-    assert [row[tag] for row in metrics(out / "resumed")] == [row[tag] for row in metrics(out / "whole")]
+    assert [row[tag] for row in metrics(out / job)] == [row[tag] for row in metrics(out / "whole")]
     trained = {reply["prompt"] for step in (1, 2, 3) for reply in replies(out / "whole", step)}
     held_out = {reply["prompt"] for reply in lines(out / "whole" / "evaluations" / "step3.jsonl")}
     assert len(held_out) == 3 and len(trained) > 3 and not trained & held_out

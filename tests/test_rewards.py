@@ -1,5 +1,6 @@
 """Reading answers as models write them, and rewards of one's own."""
 
+import os
 import re
 import subprocess
 import sys
@@ -197,7 +198,9 @@ def test_a_huge_reply_is_scored_and_slow_patterns_see_only_a_little_of_it(piece,
         assert accuracy(f"{huge}. {ending}", "18", {}) == 1
 
 
-def test_endless_gradings_end_and_free_their_graders():
+@pytest.mark.slow
+def test_endless_gradings_end_and_free_their_graders(monkeypatch):
+    monkeypatch.setattr(grader, "_TIME_LIMIT", 2)
     with ThreadPoolExecutor(8) as pool:
         endless = [pool.submit(accuracy, r"\boxed{9^{9^{9^9}}}", r"\sqrt{2}", {}) for _ in range(5)]
         right = pool.submit(accuracy, r"\boxed{\sqrt{8}}", r"2\sqrt{2}", {})
@@ -233,12 +236,6 @@ def test_a_thought_that_the_template_opened_holds_no_answer():
     assert totals(scored(rewards_of(["accuracy"]), gemma, prompt(text="<|channel>thought\n"))) == [0, 1]
 
 
-def test_rewards_need_no_torch():
-    subprocess.run(
-        [sys.executable, "-c", "import rewards, sys; assert 'torch' not in sys.modules"], cwd=ROOT, check=True
-    )
-
-
 def test_own_rewards_load_once_see_the_row_and_run_concurrently(llama, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import threading\n"
@@ -256,6 +253,7 @@ def test_own_rewards_load_once_see_the_row_and_run_concurrently(llama, tmp_path)
     assert metrics(out)[0]["rollout/reward_judge"] == 4 and metrics(out)[0]["rollout/reward"] == pytest.approx(0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["raise SystemExit", "return float('nan')", "return '1'", "return row['missing']"])
 def test_a_failing_reward_is_named_with_its_row(llama, tmp_path, body):
     (tmp_path / "mine.py").write_text(f"def judge(response, answer, row):\n    {body}\n")
@@ -352,6 +350,7 @@ def test_the_time_limit_is_not_for_built_in_rewards():
     assert scored(rewards_of(["accuracy"], timeout=1e-6), [r"\boxed{\sqrt{324}}"])[0].reward == 1
 
 
+@pytest.mark.slow
 def test_trls_own_rewards_run(tmp_path):
     source = """
         from trl.rewards import get_soft_overlong_punishment, think_format_reward
@@ -371,6 +370,7 @@ def test_where_a_reward_is_none_a_reply_gets_its_groups_mean_of_it(tmp_path):
     assert [reply.reward for reply in scored(own(tmp_path, source, "first", "second"), "abc")] == [11, 13, 12]
 
 
+@pytest.mark.slow
 def test_each_convention_trains_the_same_adapter(llama, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import zlib\n"
@@ -419,6 +419,29 @@ def test_a_reward_may_call_math_verify_even_if_it_hides_errors(tmp_path, kind):
     assert [reply.reward for reply in group] == [1, 0, 1]
 
 
+@pytest.mark.skipif(os.cpu_count() < 2, reason="there is at most one process for each core")
+def test_calls_that_need_a_main_thread_run_side_by_side_and_end_with_the_run(tmp_path):
+    source = f"""
+        import os, pathlib, signal, time
+        def f(response, answer, row):
+            signal.signal(signal.SIGALRM, print)
+            pathlib.Path("{tmp_path}", response).touch()
+            while not all(pathlib.Path("{tmp_path}", name).exists() for name in "ab"):
+                time.sleep(0.01)
+            return os.getpid()
+    """
+    hosts = totals(scored(own(tmp_path, source, "f", timeout=20), "ab"))
+    assert None not in hosts and not any(psutil.pid_exists(int(pid)) for pid in hosts)
+
+
+def test_grading_on_the_event_loop_is_an_error_and_no_hang():
+    async def grade():
+        return accuracy(r"\boxed{\sqrt{8}}", r"2\sqrt{2}", {})
+
+    with pytest.raises(RuntimeError, match="asyncio.to_thread"):
+        loop.start(grade()).result(60)
+
+
 @pytest.mark.parametrize(
     ("kind", "fault", "message"),
     [
@@ -428,9 +451,11 @@ def test_a_reward_may_call_math_verify_even_if_it_hides_errors(tmp_path, kind):
         ("def", "signal.signal(signal.SIGALRM, print); time.sleep(999)", "within 1 s.*mine.py, line 5"),
         ("def", "os._exit(3)", "status 3"),
         ("def", "time.sleep(999)", r"within 1 s \(--reward_timeout\) on d.jsonl, line 7 \(.*mine.py, line 5\)"),
-        ("def", r"re.match(r'(\w+\s?)+$', 'a' * 60 + '!')", "within 1 s.*mine.py, line 5"),
+        pytest.param(
+            "def", r"re.match(r'(\w+\s?)+$', 'a' * 60 + '!')", "within 1 s.*mine.py, line 5", marks=pytest.mark.slow
+        ),
         ("async def", "await asyncio.Event().wait()", "within 1 s.*mine.py, line 5"),
-        ("async def", "time.sleep(999)", "within 1 s.*mine.py, line 5"),
+        pytest.param("async def", "time.sleep(999)", "within 1 s.*mine.py, line 5", marks=pytest.mark.slow),
     ],
 )
 def test_a_call_that_fails_costs_only_its_own_reply(tmp_path, kind, fault, message):
@@ -446,6 +471,7 @@ def test_a_call_that_fails_costs_only_its_own_reply(tmp_path, kind, fault, messa
     assert totals(group) == [1, None, 2, 4] and re.search(message, group[1].failure) and "HIDDEN" not in repr(group)
 
 
+@pytest.mark.slow
 def test_a_call_is_not_blamed_for_the_time_that_a_neighbour_held_the_interpreter():
     def f(response, answer, row):
         if response == "holds":
@@ -526,6 +552,16 @@ def test_a_step_of_one_reply_has_its_tags():
     ]
 
 
+def test_one_step_may_lose_all_its_replies_but_not_two_in_a_row():
+    lost, kept = Reply([0], [0.0], True), Reply([0], [0.0], True)
+    lost.fail("the judge is down")
+    report = Report(Options(), [], ["judge"], False)
+    steps = [report.of([Group(prompt(), [reply])]) for reply in (kept, kept, lost, kept, lost)]
+    assert [tags["rollout/reward_failures"] for tags in steps] == [0, 0, 1, 0, 1]
+    with pytest.raises(RunError, match="two steps in a row .* the judge is down"):
+        report.of([Group(prompt(), [lost])])
+
+
 def test_a_reward_cannot_edit_the_data():
     def pops(response, answer, row):
         return row["tests"].pop()
@@ -534,7 +570,9 @@ def test_a_reward_cannot_edit_the_data():
         return [own.pop() for own in tests]
 
     about = prompt(row={"tests": [1, 2]})
-    assert totals(scored(rewards_of([pops, (pops_each, 10)]), "abc", about)) == [22] * 3 and about.row == {"tests": [1, 2]}
+    assert totals(scored(rewards_of([pops, (pops_each, 10)]), "abc", about)) == [22] * 3 and about.row == {
+        "tests": [1, 2]
+    }
 
 
 def test_a_reward_that_reads_messages_gets_them_from_plain_questions():
@@ -595,3 +633,18 @@ def test_a_users_files_import_each_other_whatever_their_names(tmp_path):
     specs = ["one/rewards.py:f", "two/grpo/score.py:g", "three/rewards.py:h"]
     (reply,) = scored(rewards_of([f"{tmp_path}/{spec}" for spec in specs]), ["18"])
     assert reply.rewards == {"f": 1110, "g": 6, "h": 1}
+
+
+@pytest.mark.parametrize("order", ["mine.py", "rewards.py", "mine.py other/rewards.py", "other/rewards.py mine.py"])
+def test_a_users_file_imports_our_rewards_without_torch(tmp_path, order):
+    ours = """
+        import sys
+        from rewards import accuracy, brevity
+        def f(*given): return 0 if "torch" in sys.modules else accuracy(*given) * brevity(*given)
+    """
+    for name in order.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("def f(*given): return 10" if "other" in name else dedent(ours))
+    texts = [r"\boxed{\sqrt{324}}" if order == "mine.py" else "18", "17"]  # a formula needs a grader's process
+    others = 10 * ("other" in order)
+    assert totals(scored(rewards_of([f"{tmp_path}/{name}:f" for name in order.split()]), texts)) == [1 + others, others]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import runpy
 import signal
 from contextlib import closing
@@ -13,6 +14,7 @@ import pytest
 import tokenizers
 import transformers
 from support import ROOT
+from worlds import PEEK, watching
 
 from lora_grpo import loop
 from lora_grpo.agents.episodes import Episodes
@@ -102,7 +104,7 @@ def tokenizer_of(family):
 def play(tmp_path_factory):
     """Stand where an engine does. Gives the reply, with the text of each of the world's answers as `between`."""
     folder = tmp_path_factory.mktemp("turns")
-    (folder / "world.py").write_text(WORLD)
+    (folder / "world.py").write_text(WORLD + PEEK)
     (folder / "rows.jsonl").write_text('{"prompt": "Q. "}\n')
 
     def play(family, turns, tools="add echo fail", game=False, limit=2000, stop=(), described=None, **flags):
@@ -132,7 +134,8 @@ def play(tmp_path_factory):
                 reply.between.append(tokenizer.decode(answer))
         raise AssertionError("the episode wants another turn")
 
-    return play
+    with watching(folder / "world.py"):  # so that one host serves all
+        yield play
 
 
 def hermes(name, **arguments):
@@ -342,18 +345,18 @@ def test_an_image_as_a_result_stops_the_run(play):
         play("qwen2_5", **returning(lambda: {"shot": importlib.import_module("PIL.Image").new("RGB", (8, 8))}))
 
 
-def test_a_tools_exception_is_printed_once_and_holds_no_credentials(play, capsys, monkeypatch):
+def test_a_tools_exception_is_printed_once_and_holds_no_credentials(play, capsys):
     def search():
+        os.environ["SEARCH_API_KEY"] = "HIDDEN789"
         raise OSError(
             "429 for https://ada:HIDDEN1@search.invalid/v1?q=x&k=HIDDEN2, url: /v1?k=HIDDEN3 "
             "{'Authorization': 'Bearer HIDDEN4', 'x-api-key': 'HIDDEN5'} token=HIDDEN6 HIDDEN789"
         )
 
-    monkeypatch.setenv("SEARCH_API_KEY", "HIDDEN789")
     reply = play("qwen2_5", **returning(search))
     Report(Options(), [], [], True).show_tracebacks([Group(reply.prompt, [reply, reply])])
     printed = capsys.readouterr().out
-    assert printed.count("Traceback") == 1 and f"test_turns.py, line {search.__code__.co_firstlineno + 1}" in printed
+    assert printed.count("Traceback") == 1 and f"test_turns.py, line {search.__code__.co_firstlineno + 2}" in printed
     assert "429 for https://***@search.invalid/v1?***" in results(reply)[0] and "HIDDEN" not in printed + repr(reply)
 
 
@@ -426,6 +429,23 @@ def test_an_environment_may_set_a_signal_handler(play):
             return "On.", self.turns, self.turns == 3, False, {}
 
     assert play("qwen2_5", [DONE] * 3, tools="", game=Timed).turn_rewards == [1, 2, 3]
+
+
+def test_an_instance_is_closed_before_another_takes_its_place(play, tmp_path):
+    class Closing:
+        def reset(self, seed):
+            pass
+
+        def step(self, text):
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)  # so the episode begins again, for the main thread
+            return "", 1, True, False, {}
+
+        def close(self):
+            with open(tmp_path / "closed", "a") as file:
+                file.write("x")
+
+    assert play("qwen2_5", [DONE], tools="", game=Closing).turn_rewards == [1]
+    assert (tmp_path / "closed").read_text() == "xx"
 
 
 def test_a_tool_that_never_returns_is_ended_by_the_time_limit(play):

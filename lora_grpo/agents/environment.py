@@ -7,6 +7,7 @@ import asyncio
 import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from lora_grpo.agents import instance
@@ -44,7 +45,7 @@ class Environment:
     async def close(self, workers: Workers) -> None:
         try:
             if workers.holds(self):
-                await workers.call(self._named("close"), self._where, instance.close, self.key, self.kind.closes)
+                await workers.call(self._named("close"), self._where, instance.close, self.key, needs=[self])
         finally:
             workers.forget(self)
 
@@ -55,7 +56,8 @@ class Environment:
                 async with _reseeding if function is instance.seeded_reset else nullcontext():
                     again = await self._workers.run(process, what, self._where, function, self.key, *args)
             except Failed as failure:
-                raise Failed(failure.fault, f"after a restart, {what}", self._where) from None  # not a tool's error
+                fault = replace(failure.fault, kind="restart")  # or a timeout would pass for the tool's own
+                raise Failed(fault, f"after a restart, {what}", self._where) from None
             if again != result:
                 raise Failed(Fault("answered differently"), f"after a restart, {what}", self._where)
 

@@ -24,9 +24,10 @@ from lora_grpo.data import prompts
 from lora_grpo.data.chat import Chat
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.grading.own import with_weight
 from lora_grpo.layers.models import Base
 from lora_grpo.records import Group, Prompt, Reply, Request, Sampling
-from lora_grpo.user.workers import Failed, Unfinished, Workers, name_of
+from lora_grpo.user.workers import Failed, Workers, name_of
 
 if TYPE_CHECKING:
     from options import Options
@@ -130,7 +131,9 @@ class Episode:
                 return await self._environment.call_tool(call.name, call.arguments)
             what = f"tool {call.name}"
             return await run.workers.call(what, self._prompt.where, tools.call, run.tools[call.name], call.arguments)
-        except Unfinished as failure:
+        except Failed as failure:
+            if failure.fault.kind not in ("timeout", "crash"):
+                raise
             return tools.error("the call took too long, or crashed", failure.fault)
 
     def _tokens(self, answers: list[Message], open_text: str | None, reply: Reply) -> list[int]:
@@ -198,8 +201,7 @@ class Episodes:
 
     def reward_specs(self, given: Sequence[Any]) -> tuple[Any, ...]:
         """--rewards, with the environment's own reward if it has one."""
-        codes = [spec[0] if isinstance(spec, tuple | list) else spec for spec in given]
-        is_named = any(isinstance(code, str) and code.partition("=")[0] == "environment" for code in codes)
+        is_named = any(with_weight(spec)[0] == "environment" for spec in given)
         if is_named and not self.has_reward:
             raise RunError("--rewards environment needs an --environment with a method step or get_reward")
         return (*given, "environment") if self.has_reward and not is_named else tuple(given)

@@ -21,7 +21,6 @@ class Kind:
     name: str
     steps: bool  # Gymnasium's shape; otherwise TRL's
     has_reward: bool
-    closes: bool
     tools: dict[str, bytes]  # their outlines
 
 
@@ -39,15 +38,15 @@ def describe(thing: int) -> Kind:
     if not _can_take(cls):
         raise Refusal("needs arguments", "it is made with no arguments, so give them defaults, or subclass it")
     steps = _has(cls, "step")
-    closes = _has(cls, "close") and _can_take(cls.close, "self")  # with arguments, it is a tool
-    ours = {"reset", "get_reward", "close"} if closes else {"reset", "get_reward"}
+    ours = {"reset", "get_reward", "close"} if _closes(cls) else {"reset", "get_reward"}
     methods = [] if steps else inspect.getmembers(cls, inspect.isfunction)
     outlines = {name: tools.outline(one) for name, one in methods if not name.startswith("_") and name not in ours}
-    return Kind(thing, cls.__name__, steps, steps or _has(cls, "get_reward"), closes, outlines)
+    return Kind(thing, cls.__name__, steps, steps or _has(cls, "get_reward"), outlines)
 
 
 def reset(key: int, thing: int, row: dict[str, Any], seed: int) -> str:
     """Make an instance, and give its first observation, which may be empty."""
+    close(key)  # one that must begin again, after half a call
     instance = instances[key] = things[thing]()
     parameters = inspect.signature(instance.reset).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
@@ -96,9 +95,9 @@ def get_reward(key: int) -> float:
     return 0.0 if reward is None else _number(reward)
 
 
-def close(key: int, closes: bool) -> None:
+def close(key: int) -> None:
     instance = instances.pop(key, None)
-    if instance is not None and closes:
+    if _closes(type(instance)):
         result_of(instance.close)
 
 
@@ -114,6 +113,10 @@ def _number(reward: Any) -> float:
     if not is_number(reward):
         raise Refusal(f"gave the reward {reward!r:.200}", "it must be a finite number")
     return float(reward)
+
+
+def _closes(cls: Any) -> bool:
+    return _has(cls, "close") and _can_take(cls.close, "self")  # with arguments, it is a tool
 
 
 def _has(owner: Any, method: str) -> bool:

@@ -1,17 +1,12 @@
-"""How a user's reward is called, and what its result means: as in TRL, as in verl, or in our own way.
+"""How the host calls a user's reward, and what its result means: as in TRL, as in verl, or in our own way."""
 
-`Scorer` gathers the arguments in the trainer. The functions run in the host.
-"""
-
-import copy
 import inspect
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lora_grpo.records import Prompt, Reply
 from lora_grpo.user import files
 from lora_grpo.user.faults import Refusal
 from lora_grpo.user.host import result_of
@@ -19,8 +14,10 @@ from lora_grpo.user.host import result_of
 Scores = dict[str, float]  # a reply's reward under "", unless that was None, and each logged part under "/<part>"
 
 _TRL = {"completions", "completion_ids", "environments"}  # any of these parameters tells TRL's convention
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-_SIGNATURES = "(response, answer, row), TRL's (completions, **kwargs) or verl's (" + ", ".join(_VERL) + ")"
+_SIGNATURES = (
+    "(response, answer, row), TRL's (completions, **kwargs) or verl's (data_source, solution_str, ground_truth, "
+    "extra_info)"
+)
 _TOOK_TEXT_FOR_MESSAGES = re.compile(r"string indices must|string index out of|'str' object has no attribute 'get'")
 
 
@@ -44,43 +41,6 @@ class Scorer:
     def takes_groups(self) -> bool:
         return bool(_TRL & set(self.parameters))
 
-    def for_reply(self, prompt: Prompt, reply: Reply) -> tuple[Any, ...]:
-        """The arguments of `score_reply`."""
-        if "solution_str" not in self.parameters:
-            return self.thing, (reply.text, prompt.answer, *([prompt.row] if self.takes_row else [])), {}
-        labels = prompt.row.get("reward_model")
-        offered = {
-            "data_source": prompt.row.get("data_source") or prompt.source,
-            "solution_str": reply.text,
-            "ground_truth": labels.get("ground_truth", prompt.answer) if isinstance(labels, dict) else prompt.answer,
-            "extra_info": prompt.row.get("extra_info") or {},
-        }
-        return self.thing, (), offered
-
-    def for_group(
-        self, prompt: Prompt, replies: Sequence[Reply], progress: Progress, environments: list[int]
-    ) -> tuple[Any, ...]:
-        """The arguments of `score_group`."""
-        offered = {column: _copies(value, replies) for column, value in prompt.row.items() if column != "prompt"}
-        offered["completion_ids"] = [reply.ids for reply in replies]
-        chats = {"prompts": _copies(prompt.messages, replies), "completions": [_turns(reply) for reply in replies]}
-        texts = {}
-        if not (prompt.is_chat or prompt.tools or environments):
-            question = prompt.messages[-1]["content"] if prompt.messages else prompt.text
-            texts = {"prompts": [question] * len(replies), "completions": [reply.text for reply in replies]}
-        return self.thing, offered | {"trainer_state": progress}, chats, texts, environments
-
-
-def _copies(value: Any, replies: Sequence[Reply]) -> list[Any]:
-    return [copy.deepcopy(value) for _ in replies]
-
-
-def _turns(reply: Reply) -> list[dict[str, Any]]:
-    turns = list(reply.messages) or [{"role": "assistant", "content": reply.text}]
-    for place, result in reply.tool_lists.items():
-        turns[place] = turns[place] | {"content": result}
-    return turns
-
 
 def describe(thing: int) -> Scorer:
     """Refuse a function that fits no convention, or that ours would call with its arguments shifted."""
@@ -100,12 +60,15 @@ def describe(thing: int) -> Scorer:
     return Scorer(thing, names, not has_setting)
 
 
-def score_reply(thing: int, args: tuple[Any, ...], offered: dict[str, Any]) -> list[Scores]:
-    function = files.things[thing]
-    return [_scores(result_of(function, *args) if args else _with_keywords(function, offered), {})]
+def as_ours(thing: int, *args: Any) -> list[Scores]:
+    return [_scores(result_of(files.things[thing], *args), {})]
 
 
-def score_group(
+def as_in_verl(thing: int, offered: dict[str, Any]) -> list[Scores]:
+    return [_scores(_with_keywords(files.things[thing], offered), {})]
+
+
+def as_in_trl(
     thing: int, offered: dict[str, Any], chats: dict[str, Any], texts: dict[str, Any], environments: list[int]
 ) -> list[Scores]:
     function, count = files.things[thing], len(chats["completions"])

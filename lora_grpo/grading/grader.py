@@ -1,12 +1,14 @@
 """Formulas go to math-verify in child processes, since only a process can be stopped in the middle of 9^9^9^9."""
 
+import functools
 import logging
+import os
 import re
 from dataclasses import replace
 from typing import Any
 
-from lora_grpo.errors import RunError
-from lora_grpo.grading import processes
+from lora_grpo import loop
+from lora_grpo.user.pool import Pool
 
 _TIME_LIMIT = 5  # seconds for one comparison
 _SIX_DIGITS = 2e-6  # relative error
@@ -14,14 +16,21 @@ _SIX_DIGITS = 2e-6  # relative error
 
 def verify(answer: str, gold: str) -> bool:
     """Whether two pieces of LaTeX mean the same. One that takes too long to compare is wrong."""
-    with _graders.slots:
-        try:
-            return _graders.call(_TIME_LIMIT, _compare, answer, gold)
-        except processes.NotStarted as error:
-            raise RunError("the grader did not start: check that `python -c 'import math_verify'` works") from error
-        except processes.ChildEnded:
-            return False
+    return loop.run(_verify(answer, gold))
 
+
+async def _verify(answer: str, gold: str) -> bool:
+    async with _graders().free_host() as host:
+        process = await host.live_process()
+        return await process.run(_compare, (answer, gold), _TIME_LIMIT, on_main=True) is True
+
+
+@functools.cache
+def _graders() -> Pool:
+    return Pool([("the grader of formulas", _prepare, ())])
+
+
+os.register_at_fork(after_in_child=_graders.cache_clear)  # they answer to the parent
 
 # The rest runs in the children.
 
@@ -47,7 +56,7 @@ def _compare(answer: str, gold: str) -> bool:
         return False  # it would take \angle 1 \cong \angle 3 for its last number
     try:
         given, wanted = _read(answer), _read(gold)
-        return math_verify.verify(wanted, given, timeout_seconds=None) and not _differ(given[0], wanted[0])
+        return bool(math_verify.verify(wanted, given, timeout_seconds=None)) and not _differ(given[0], wanted[0])
     except Exception:  # sympy raises many kinds on nonsense
         return False
 
@@ -63,6 +72,3 @@ def _differ(given: Any, wanted: Any) -> bool:
     if given == wanted or not abs(wanted.evalf()) < 1:
         return False
     return bool(abs((given - wanted).evalf(30)) > _SIX_DIGITS * abs(wanted.evalf(30)))
-
-
-_graders = processes.Pool(_prepare)

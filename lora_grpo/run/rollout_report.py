@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING
 
-from lora_grpo.errors import notice
+from lora_grpo.errors import RunError, notice
 from lora_grpo.records import Group, Reply
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Report:
     def of(self, groups: Sequence[Group]) -> dict[str, float]:
         """The tags of a step's groups. It warns, once a run, of what has been wrong for several steps."""
         tags = self._tags(groups)
+        self._stop_if_nothing_scores(groups)
         self._warn_of_ties(tags)
         self._warn_of_cuts(tags)
         self._warn_of_worlds([reply for group in groups for reply in group.replies])
@@ -70,11 +71,18 @@ class Report:
                 if len(self._sources) > 1:
                     values[f"reward/{group.prompt.source}"].append(reply.reward)
         tags = {f"rollout/{name}": fmean(found) for name, found in values.items()}
-        scored = values["reward"]  # never empty, since too many failures stop the run
+        scored = values["reward"]
         for name in self._rewards:
             if missing := len(scored) - len(values[f"reward_{name}"]):
                 tags[f"rollout/reward_{name}/none"] = missing / len(scored)
         return tags | {"rollout/reward_std": stdev(scored) if len(scored) > 1 else 0.0}
+
+    def _stop_if_nothing_scores(self, groups: Sequence[Group]) -> None:
+        """A small step may lose all its replies to one failed call. Two in a row are no accident."""
+        failures = [reply.failure for group in groups for reply in group.replies]
+        self._streaks["lost"] = self._streaks["lost"] + 1 if all(failures) else 0
+        if self._streaks["lost"] == 2:
+            raise RunError(f"every reply of two steps in a row failed. The last: {failures[-1]}")
 
     def _warn_of_worlds(self, replies: Sequence[Reply]) -> None:
         answered = sum(len(reply.messages) > 1 for reply in replies if not reply.overflowed)
@@ -96,6 +104,8 @@ class Report:
         )
 
     def _warn_of_ties(self, tags: dict[str, float]) -> None:
+        if "rollout/reward" not in tags:
+            return
         learns_anyway = self._opts.teacher or self._opts.entropy_coef
         self._warn(
             "tied",

@@ -29,7 +29,7 @@ class Refusal(Exception):
 class Fault:
     did: str  # "raised KeyError('x')"
     detail: str = ""  # the user's line, or what is wanted instead
-    kind: str = ""  # the exception's class
+    kind: str = ""  # the exception's class, "timeout" or "crash"
     traceback: str = ""
     ends_run: bool = False
 

@@ -1,5 +1,6 @@
 """Load the user's functions and classes in the host. A file's folder comes first on the path, as a script's does."""
 
+import functools
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -12,6 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from lora_grpo.user.faults import Refusal, is_library
+
+OURS = Path(__file__).resolve().parents[2]  # the folder of the recipe's top-level files
 
 things: list[Any] = []  # the trainer knows each by its place here
 instances: dict[int, Any] = {}  # of the environment, by their keys
@@ -52,7 +55,11 @@ def _import(file: Path) -> ModuleType:
     shared = set() if is_library(str(above_packages)) else _put_first(above_packages)
     shared |= _put_first(file.parent)
     source, name = file.read_bytes(), file.stem
-    if name in shared or _found_at(name) != file or re.search(rb"^\s*from \.", source, re.M):
+    has_own_rewards = name != "rewards" and "rewards" in _names[file.parent] | _names.get(above_packages, set())
+    if re.search(rb"^\s*(from|import) rewards\b", source, re.M) and not has_own_rewards:
+        shared |= _put_first(_our_rewards())
+    is_taken = name in shared or getattr(sys.modules.get(name), "__file__", str(file)) != str(file)
+    if is_taken or _found_at(name) != file or re.search(rb"^\s*from \.", source, re.M):
         name = f"{_alias(file.parent)}.{name.replace('.', '_')}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
@@ -62,6 +69,14 @@ def _import(file: Path) -> ModuleType:
     for other in shared - {loaded.__name__ for loaded in _modules.values()}:
         sys.modules[other] = None  # type: ignore[assignment]  # a later `import` might mean either, so it fails
     return sys.modules[name]
+
+
+@functools.cache
+def _our_rewards() -> Path:
+    """A folder with our rewards.py alone, which can go before a namesake in another of the user's folders."""
+    (aliases / "ours").mkdir()
+    (aliases / "ours" / "rewards.py").symlink_to(OURS / "rewards.py")
+    return aliases / "ours"
 
 
 def _put_first(folder: Path) -> set[str]:

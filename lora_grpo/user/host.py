@@ -178,7 +178,7 @@ def main() -> None:
     global _loop
     socket, stacks, *path = sys.argv[1:]
     files.aliases = Path(stacks).parent
-    sys.argv[1:], sys.path[:] = [], [*path, str(files.aliases)]
+    sys.argv[1:], sys.path[:] = [], [*path, str(files.aliases), str(files.OURS)]
     atexit.register(files.unload)  # first, so that it runs after the user's own
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, os.open(stacks, os.O_WRONLY))  # in C, so it needs no turn of the interpreter

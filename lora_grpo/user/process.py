@@ -20,12 +20,12 @@ import cloudpickle
 import psutil
 
 from lora_grpo import loop
-from lora_grpo.user import host
+from lora_grpo.user import files, host
 from lora_grpo.user.faults import Fault, user_line
 
 _TICK_SECONDS = 0.25
 _PATIENCE_SECONDS = 2  # for a host to answer, or to exit
-_START = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from {host.__name__} import main; main()"
+_START = f"import sys; sys.path.insert(0, {str(files.OURS)!r}); from {host.__name__} import main; main()"
 # A host that is stuck cannot notice that the trainer has gone. This can, and it ends the host's children too.
 _GUARD = 'read line; rm -rf "$0"; kill -KILL 0'
 
@@ -35,10 +35,6 @@ class Interrupted(Exception):
 
     def __init__(self, is_suspect: bool = False) -> None:
         self.is_suspect = is_suspect
-
-
-class Unreturned(Exception):
-    """A call overran, or ended the process. Its argument is the `Fault`."""
 
 
 @dataclass(eq=False)
@@ -79,7 +75,7 @@ class Process:
         loop.start(self._keep_time())
 
     async def run(self, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, on_main: bool) -> Any:
-        """What `function(*args)` gives in the host, or the `Fault` that it raised."""
+        """What `function(*args)` gives in the host, or a `Fault`: it raised, overran, or ended the process."""
         if not self.is_alive:
             raise Interrupted
         number, request = next(self._numbers), cloudpickle.dumps((function, args))
@@ -176,7 +172,7 @@ class Process:
             line = await self._line_of_stuck(call.thread[0]) if call.thread else ""
             self._end()
         did = f"did not return within {call.seconds:g} s (--reward_timeout)"
-        call.outcome.set_exception(Unreturned(Fault(did, line, kind="timeout")))
+        call.outcome.set_result(Fault(did, line, kind="timeout"))
 
     async def _line_of_stuck(self, thread: int) -> str:
         with suppress(OSError):  # it may have ended meanwhile
@@ -190,7 +186,7 @@ class Process:
         begun = [call for call in self._calls.values() if call.thread] or list(self._calls.values())
         if len(begun) == 1 and not begun[0].is_overdue:
             fault = Fault(f"ended its process with status {self._child.returncode}", kind="crash")
-            begun[0].outcome.set_exception(Unreturned(fault))
+            begun[0].outcome.set_result(fault)
         self._end(suspects=True)
 
     async def _exit(self) -> None:

@@ -3,11 +3,9 @@
 import asyncio
 import io
 import marshal
-import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
 from pathlib import Path
 from types import CodeType
 from typing import Any, Protocol
@@ -19,7 +17,8 @@ from lora_grpo.errors import RunError
 from lora_grpo.user import files
 from lora_grpo.user.faults import Fault, words
 from lora_grpo.user.host import NeedsMainThread
-from lora_grpo.user.process import Interrupted, Process, Unreturned
+from lora_grpo.user.pool import Load, Pool, ask
+from lora_grpo.user.process import Interrupted, Process
 
 Code = str | Callable[..., Any]  # FILE.py:NAME, or the function or class itself
 
@@ -30,10 +29,6 @@ class Failed(Exception):
     def __init__(self, fault: Fault, what: str, where: str) -> None:
         super().__init__(fault.message(what, where))
         self.fault, self.traceback = fault, fault.traceback
-
-
-class Unfinished(Failed):
-    """It overran --reward_timeout, or crashed its process."""
 
 
 class Kept(Protocol):
@@ -53,70 +48,41 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(part)
 
 
-class _Host:
-    """What has been loaded, and a process that holds it. A rank has one, so that a file's globals exist once."""
+class _Shared:
+    """A rank's `Workers` have one host between them, so that a file's globals exist once."""
 
     def __init__(self) -> None:
-        self.users: set[Workers] = set()
-        self.process: Process | None = None
+        self.users: set[Workers] = set()  # those that have loaded something
+        self.loads: list[Load] = []
+        self.pool = Pool(self.loads)  # the others start only for calls that need a main thread
+        self.host = self.pool.hosts[0]
         self.needs_main_thread: set[str] = set()
-        self.alone = asyncio.Lock()  # held by a suspect
-        self._loads: list[tuple[str, Callable[..., None], tuple[Any, ...]]] = []
-        self._starting = asyncio.Lock()
         self._pickles = io.BytesIO()
         self._pickler = _Pickler(self._pickles)
-
-    async def live_process(self) -> Process:
-        async with self._starting:
-            if not self.users:
-                raise RunError("the run is ending")
-            if not (self.process and self.process.is_alive):
-                self.process = Process()
-                await self.process.connect()
-                for load in self._loads:
-                    await self._load_in(self.process, *load)
-            return self.process
-
-    async def load(self, what: str, function: Callable[..., None], *args: Any) -> int:
-        await self._load_in(await self.live_process(), what, function, args)
-        self._loads.append((what, function, args))
-        return len(self._loads) - 1
-
-    async def close(self) -> None:
-        if self.process:
-            await self.process.close()
 
     def pickled(self, thing: Any) -> bytes:
         start = self._pickles.tell()
         self._pickler.dump(thing)
         return self._pickles.getvalue()[start:]
 
-    async def _load_in(self, process: Process, what: str, function: Callable[..., None], args: tuple[Any, ...]) -> None:
-        try:
-            outcome = await process.run(function, args, math.inf, on_main=True)
-        except (Unreturned, Interrupted) as error:
-            raise RunError(f"{what} ended its process") from error
-        if isinstance(outcome, Fault):
-            raise RunError(outcome.message(what, ""))
-
 
 class Workers:
     """At most `count` calls at once, each for at most `timeout` seconds. Time spent waiting does not count."""
 
-    _shared: _Host | None = None
+    _shared = _Shared()
 
     def __init__(self, count: int, timeout: float) -> None:
         self._slots, self._timeout = asyncio.Semaphore(count), timeout
         self._is_stopped = False
 
-    @cached_property
-    def _host(self) -> _Host:
-        Workers._shared = Workers._shared or _Host()
-        Workers._shared.users.add(self)
-        return Workers._shared
-
     def load(self, code: Code, flag: str) -> int:
         """Load a function or a class, and give its place in the host's `files.things`."""
+        self._shared.users.add(self)
+        self._shared.loads.append(self._how_to_load(code, flag))
+        loop.run(self._shared.host.live_process())
+        return len(self._shared.loads) - 1
+
+    def _how_to_load(self, code: Code, flag: str) -> Load:
         if isinstance(code, str):
             path, _, name = code.rpartition(":")
             if not path.endswith(".py"):
@@ -125,44 +91,36 @@ class Workers:
             if not file.is_file():
                 raise RunError(f"{flag}: there is no file {path}")
             if file != Path(getattr(script, "__file__", "")).resolve():  # running it again would start a second run
-                return loop.run(self._host.load(f"{flag}: {path}", files.load_named, file, name))
+                return f"{flag}: {path}", files.load_named, (file, name)
             code = getattr(script, name, code)
         if not callable(code):
             raise RunError(f"{flag}: {code!r} is not a function or a class")
         try:
-            data = self._host.pickled(code)
+            return f"{flag}: loading {name_of(code)}", files.load_pickled, (self._shared.pickled(code),)
         except Exception as error:
             raise RunError(
                 f"{flag}: {name_of(code)} cannot be sent to the process that runs it ({words(error)}). Make that "
                 "object inside it, or move it to a file of its own."
             ) from error
-        return loop.run(self._host.load(f"{flag}: loading {name_of(code)}", files.load_pickled, data))
 
     def ask(self, flag: str, function: Callable[..., Any], *args: Any) -> Any:
         """Have the host look at what was loaded."""
-
-        async def asked() -> Any:
-            return await (await self._host.live_process()).run(function, args, math.inf, on_main=True)
-
-        outcome = loop.run(asked())
-        if isinstance(outcome, Fault):
-            raise RunError(outcome.message(flag, ""))
-        return outcome
+        process = loop.run(self._shared.host.live_process())
+        return loop.run(ask(process, flag, function, args))
 
     async def call(
         self, what: str, where: str, function: Callable[..., Any], *args: Any, needs: Sequence[Kept] = ()
     ) -> Any:
         """`function(*args)` in the host. Its errors name `what` ("reward judge") and `where` (the row)."""
-        is_suspect = False
+        shared, is_suspect = self._shared, False
         async with self._slots:
-            while not self._is_stopped:
-                if not is_suspect:
-                    async with self._host.alone:
-                        pass  # suspects go first, one at a time, so that the next crash has one cause
-                async with self._host.alone if is_suspect else nullcontext():
+            while True:
+                any_will_do = what in shared.needs_main_thread and not needs
+                chosen = shared.pool.free_host() if any_will_do else nullcontext(shared.host)
+                async with chosen as host, host.turn(is_suspect):
                     if self._is_stopped:
-                        break
-                    process = await self._host.live_process()
+                        raise RunError(f"{what} was not called on {where}: the run is ending")
+                    process = await host.live_process()
                     try:
                         for one in needs:
                             if one.key not in process.kept:
@@ -172,16 +130,12 @@ class Workers:
                     except Interrupted as interrupted:
                         is_suspect |= interrupted.is_suspect
                         process.kept -= {one.key for one in needs}  # half a call may have changed them
-        raise RunError(f"{what} was not called on {where}: the run is ending")
 
     async def run(self, process: Process, what: str, where: str, function: Callable[..., Any], *args: Any) -> Any:
         """One try."""
-        try:
-            outcome = await process.run(function, args, self._timeout, what in self._host.needs_main_thread)
-        except Unreturned as error:
-            raise Unfinished(error.args[0], what, where) from None
+        outcome = await process.run(function, args, self._timeout, what in self._shared.needs_main_thread)
         if outcome is NeedsMainThread:
-            self._host.needs_main_thread.add(what)
+            self._shared.needs_main_thread.add(what)
             raise Interrupted
         if isinstance(outcome, Fault):
             if outcome.ends_run:
@@ -190,11 +144,11 @@ class Workers:
         return outcome
 
     def holds(self, one: Kept) -> bool:
-        process = self._host.process
+        process = self._shared.host.process
         return bool(process and process.is_alive and one.key in process.kept)
 
     def forget(self, one: Kept) -> None:
-        if process := self._host.process:
+        if process := self._shared.host.process:
             process.kept.discard(one.key)
             process.end_if_spent()
 
@@ -203,13 +157,13 @@ class Workers:
         self._is_stopped = True
 
     def close(self) -> None:
-        """The host ends with the last to leave."""
+        """The hosts end with the last to leave."""
         self.stop()
-        if Workers._shared and self in Workers._shared.users:
-            self._host.users.remove(self)
-            if not self._host.users:
-                Workers._shared = None
-                loop.run(self._host.close())
+        shared = self._shared
+        shared.users.discard(self)
+        if not shared.users:
+            Workers._shared = _Shared()
+            loop.run(shared.pool.close())
 
 
 def name_of(code: Code) -> str:
