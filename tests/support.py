@@ -60,6 +60,12 @@ def on_two_ranks(folder, jobs, script="many_runs.py"):
     return result.stdout
 
 
+def selected(request, parameter):
+    """The values of `parameter` among the selected tests of the requesting module, in order and each once."""
+    items = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
+    return list(dict.fromkeys(item.callspec.params[parameter] for item in items if parameter in item.callspec.params))
+
+
 def lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
