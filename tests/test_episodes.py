@@ -111,6 +111,7 @@ def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out, job):
     assert len(held_out) == 3 and len(trained) > 3 and not trained & held_out
 
 
+@pytest.mark.slow
 def test_a_base_model_plays_without_a_chat_template(llama, tmp_path):
     assert_plain_episodes(llama, run(llama, tmp_path, f"{ONE_GRADIENT} {THREE_TURNS} --chat_template none"))
 
@@ -128,6 +129,7 @@ def test_only_the_policys_tokens_count(llama, tmp_path):
     assert logged["sync/logprob_gap"] < 1e-4
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_kl_and_entropy_are_means_over_the_policys_tokens(llama, tmp_path):
     with torch.enable_grad():
@@ -165,6 +167,7 @@ def calling(folder, name, **arguments):
     return f"--chat_template {folder}/tools.jinja --reply_prefix <tool_call>{call}</tool_call> --generate_max_len 400"
 
 
+@pytest.mark.slow
 def test_tools_are_called_and_counted(llama, tmp_path):
     more = f"--tools {GAMES}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i}"} for i in range(3)])
@@ -174,6 +177,7 @@ def test_tools_are_called_and_counted(llama, tmp_path):
     assert metrics(out)[0]["rollout/tool_errors"] == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_calls_no_tool_is_warned_once(llama, tmp_path, capsys):
     calling(tmp_path, "add")
     run(llama, tmp_path, f"--tools {GAMES}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
@@ -209,6 +213,7 @@ def still_open(environments, **kwargs):
 '''
 
 
+@pytest.mark.slow
 def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path, user_code):
     file, peek = user_code(COUNTER)
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "Go.", "start": 100 * i, "notes": []} for i in range(2)])
@@ -253,6 +258,7 @@ def game(user_code):
     return write
 
 
+@pytest.mark.slow
 def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path, game):
     """The first episode's first step returns only once the eleven others have played to the end."""
     step = "slow(self)"
@@ -270,12 +276,14 @@ def slow(game):
     assert sorted(len(list(same)) for _, same in groupby(peek("sorted(one.seed for one in seen)"))) == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_slow_resets_run_side_by_side(llama, tmp_path, game):
     more, peek = game(reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
     run(llama, tmp_path, f"{more} --max_steps 1")
     assert peek("len(seen)") == 12
 
 
+@pytest.mark.slow
 def test_an_environment_that_often_raises_stops_the_run_after_a_checkpoint(llama, tmp_path, game):
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "bad": row == 7} for row in range(9)])
     step = "assert not (self.bad and self.turns == 2 and is_broken)"
@@ -310,6 +318,7 @@ def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, game, reset, 
     assert peek("{one.closed for one in seen}") == {1}
 
 
+@pytest.mark.slow
 def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
     more, peek = game("self.threads = threading.active_count()", "return '', 0, True, False, {}")
     before = threading.active_count()
@@ -319,6 +328,7 @@ def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
     assert threading.active_count() < before + 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["reset", "step", "close"])
 def test_an_environment_that_fails_once_costs_one_episode(llama, tmp_path, game, method, capsys):
     head = f"""
@@ -336,6 +346,7 @@ Game.{method} = flaky
     assert printed.count("  | <bos>user: Begin.<end>assistant:") == 1
 
 
+@pytest.mark.slow
 def test_a_step_that_is_stuck_in_c_costs_no_other_episode(llama, tmp_path, game):
     """The others' instances die with its process, and are played again up to where they were."""
     once = tmp_path / "once"
@@ -365,6 +376,7 @@ def test_each_source_has_its_reward_and_a_stop_string_stays_in_the_text(llama, t
     assert stopped and all(re.search("[A-DX-Z]", text).end() == len(text) for text in stopped)
 
 
+@pytest.mark.slow
 def test_tied_groups_are_no_cause_for_a_warning_beside_an_entropy_bonus(llama, tmp_path, capsys):
     out = run(llama, tmp_path, "--rewards format --generate_max_len 2 --entropy_coef 0.1")
     assert all(row["rollout/tied_groups"] == 1 and row["actor/grad_norm"] > 0 for row in metrics(out))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_grpo.grading import answers
+from lora_grpo.grading import answers, equality
 
 # What opens a thought, what stands between it and the answer, and what may follow the answer.
 MARKUP = {
@@ -99,5 +99,7 @@ def test_a_measure_counts_in_a_sentence_too(form):
 def test_six_digits_stand_for_a_fraction_and_other_digits_do_not(whole, divisor, rounding):
     six, five = (Context(digits, rounding).divide(whole * divisor + 1, divisor) for digits in (6, 5))
     gold = f"{whole * divisor + 1}/{divisor}"
-    assert answers.equal(str(six), gold) == (six != whole)
-    assert not answers.equal(str(five), gold) and not answers.equal(str(six * Context().create_decimal("1.0001")), gold)
+    assert equality.equal(str(six), gold) == (six != whole)
+    assert not equality.equal(str(five), gold) and not equality.equal(
+        str(six * Context().create_decimal("1.0001")), gold
+    )

@@ -195,6 +195,12 @@ def test_a_call_is_read_and_answered_in_the_models_own_format(play, family, caps
     assert reply.messages[0]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2, "b": 3}}
 
 
+@pytest.mark.parametrize("family", ["qwen2_5", "gemma4", "mistral_medium_3_5"])
+def test_a_reply_prefix_may_open_the_call(play, family):
+    opening, _, rest = CALLS[family][0].partition("add")
+    assert results(play(family, [f"add{rest}"] * 2, reply_prefix=opening, max_turns=2)) == ["5"]
+
+
 @pytest.mark.parametrize(
     ("family", "between"),
     [

@@ -3,6 +3,7 @@
 import inspect
 import random
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,8 @@ def describe(thing: int) -> Kind:
 
 def reset(key: int, thing: int, row: dict[str, Any], seed: int) -> str:
     """Make an instance, and give its first observation, which may be empty."""
-    close(key)  # one that must begin again, after half a call
+    with suppress(Exception):
+        close(key)  # one that must begin again, after half a call
     instance = instances[key] = things[thing]()
     parameters = inspect.signature(instance.reset).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())

@@ -128,8 +128,8 @@ class Template:
         if not self._writes_calls:
             return
         head = self._tried(result).partition(_MARK)[0]
-        prompt = _shared_start(head, self._chat.render(_QUESTION, self._schemas))
-        prompt = re.sub(r"<[^<>]*$", "", prompt)  # <think> and <tool_call> begin alike
+        prompt = self._chat.render(_QUESTION, self._schemas).removesuffix(self._chat.reply_prefix)
+        prompt = re.sub(r"<[^<>]*$", "", _shared_start(head, prompt))  # <think> and <tool_call> begin alike
         turn = head.removeprefix(prompt) + _MARK + seam.rest_of_turn
         written = [Call(name, {"value": _MARK})]
         if self._described and calls.read_described(self._described, turn + seam.closer, prompt, ()).calls != written:

@@ -45,12 +45,7 @@ def is_right(response: str, gold: str) -> bool:
     if equality.same_text(_wording(response), gold) and gold.strip():
         return True
     given = extract(response)
-    return given is not None and equal(given + _qualifier(given, response), gold)
-
-
-def equal(answer: str, gold: str) -> bool:
-    """Whether two answers mean the same. Safe to call from any thread, on any text."""
-    return equality.equal(answer, gold)
+    return given is not None and equality.equal(given + _qualifier(given, response), gold)
 
 
 def extract(response: str) -> str | None:

@@ -26,6 +26,7 @@ def same_text(answer: str, gold: str) -> bool:
 
 
 def equal(answer: str, gold: str) -> bool:
+    """Safe to call on any text, from any thread but the event loop's."""
     if same_text(answer, gold):
         return True
     if max(len(answer), len(gold)) > LONGEST or _json(gold) is not None:

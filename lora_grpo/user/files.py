@@ -56,7 +56,7 @@ def _import(file: Path) -> ModuleType:
     shared |= _put_first(file.parent)
     source, name = file.read_bytes(), file.stem
     has_own_rewards = name != "rewards" and "rewards" in _names[file.parent] | _names.get(above_packages, set())
-    if re.search(rb"^\s*(from|import) rewards\b", source, re.M) and not has_own_rewards:
+    if re.search(rb"^(from rewards import|import rewards)\b", source, re.M) and not has_own_rewards:
         shared |= _put_first(_our_rewards())
     is_taken = name in shared or getattr(sys.modules.get(name), "__file__", str(file)) != str(file)
     if is_taken or _found_at(name) != file or re.search(rb"^\s*from \.", source, re.M):
@@ -96,7 +96,7 @@ def _put_first(folder: Path) -> set[str]:
     shared = {name for other, names in _names.items() if other != folder for name in names & own}
     for name in [name for name in sys.modules if name.partition(".")[0] in shared]:
         del sys.modules[name]
-    for name in loose & own:  # without an __init__.py, models/ would lose to our models.py
+    for name in loose & own:  # without an __init__.py, rewards/ would lose to our rewards.py
         if _found_at(name):
             sys.modules[name] = ModuleType(name)
             sys.modules[name].__path__ = [str(folder / name)]

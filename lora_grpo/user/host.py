@@ -16,17 +16,16 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lora_grpo.user import files
 from lora_grpo.user.faults import Fault, user_line
 
-_T = TypeVar("_T")
 _BEAT_SECONDS = 0.05
 HEADER = 8  # bytes, which hold a message's length
 
@@ -65,12 +64,9 @@ def result_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if threading.current_thread() is threading.main_thread():
         return _loop.run_until_complete(result)
     _current.call.awaitable = result
-    _current.call.awaited = asyncio.run_coroutine_threadsafe(_awaited(result), _loop)
+    coroutine = asyncio.wait_for(result, timeout=None)  # which a future, say, is not
+    _current.call.awaited = asyncio.run_coroutine_threadsafe(coroutine, _loop)
     return _current.call.awaited.result()
-
-
-async def _awaited(awaitable: Awaitable[_T]) -> _T:
-    return await awaitable
 
 
 def _watched_signal(number: Any, handler: Any) -> Any:

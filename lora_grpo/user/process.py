@@ -95,7 +95,9 @@ class Process:
         """Let it exit by itself, which flushes the user's files, unless calls are under way."""
         if self.is_alive and not self._calls:
             self._writer.write_eof()
-            await self._exit()
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while self._child.poll() is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.005)
         self._end()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
@@ -188,11 +190,6 @@ class Process:
             fault = Fault(f"ended its process with status {self._child.returncode}", kind="crash")
             begun[0].outcome.set_result(fault)
         self._end(suspects=True)
-
-    async def _exit(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._child.poll() is None and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
 
     def _end(self, suspects: bool = False) -> None:
         if not self.is_alive:
