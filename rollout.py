@@ -98,7 +98,11 @@ class Rollout:
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
         queued = [*(batch.rows for batch in self._queue), *self._owed]
-        return {"taken": self._order.position, "queued": queued, "ordering": self._prompts.ordering(self._opts)}
+        return {
+            "taken": self._order.position,
+            "queued": queued,
+            "ordering": self._prompts.ordering(self._opts),
+        }
 
     def _take(self, count: int) -> list[int]:
         """The next rows to train on: fewer at the end of an epoch, and none after the last."""

@@ -21,14 +21,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
-from lora_grpo.run.running import Run
 
 import ckpt
 import train_colocate
 from lora_grpo import ranks
 from lora_grpo.errors import reported_once
 from lora_grpo.run import pulse
-from lora_grpo.run.rescue import Rescue
 from options import Options
 
 
@@ -43,7 +41,7 @@ def stop(name):
 
 
 def interrupt_twice():
-    ckpt.write = hang
+    ckpt.save_file = hang
     while True:
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.3)
@@ -67,7 +65,7 @@ ACTIONS["allocate"] = lambda: torch.empty(2**60, dtype=torch.uint8)
 
 def plant(rank, after, function, call, action):
     owner, _, name = function.rpartition(".")
-    owner, calls, record, keep = pkgutil.resolve_name(owner), itertools.count(1), Run.record, Rescue.keep
+    owner, calls, snapshot = pkgutil.resolve_name(owner), itertools.count(1), ckpt.Saver.snapshot
     real = getattr(owner, name)
 
     def faulty(*args, **kwargs):
@@ -75,20 +73,15 @@ def plant(rank, after, function, call, action):
             ACTIONS[action]()
         return real(*args, **kwargs)
 
-    def arm(*args):
-        keep(*args)  # the step's snapshot is still on its way
-        Rescue.keep = keep
-        if action in ("SIGSTOP", "hang"):
+    def arm(saver, step, **more):
+        arriving = snapshot(saver, step, **more)  # it is still on its way when the fault comes
+        if step == after and action in ("SIGSTOP", "hang"):
             hurry_the_pulse(action)
-        if ranks.rank() == rank:
+        if step == after and ranks.rank() == rank:
             setattr(owner, name, faulty)
+        return arriving
 
-    def watch(run, step, *rest):
-        if step == after:
-            Rescue.keep = arm
-        record(run, step, *rest)
-
-    Run.record = watch
+    ckpt.Saver.snapshot = arm
 
 
 def hurry_the_pulse(action):

@@ -11,12 +11,15 @@ import pytest
 import torch
 from gpu_checks import tiny
 from safetensors.torch import load_file
-from support import ROOT, adapter, assert_close, lines, metrics, plain_model, run, stored, write_lines
+from support import ROOT, adapter, assert_close, flags, lines, metrics, plain_model, run, stored, write_lines
 
 import ckpt
+import grpo
+import packing
 import train_colocate
 from lora_grpo import ranks
 from lora_grpo.errors import RunError
+from lora_grpo.run import saved
 from options import Options
 from trainer import Trainer
 
@@ -25,11 +28,18 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_snapshot_stays_as_it_was_while_training_goes_on(llama, tmp_path, monkeypatch):
-    taken, snapshot = [], ckpt.snapshot
-    monkeypatch.setattr(ckpt, "snapshot", lambda *args: taken.append(snapshot(*args)) or snapshot(*args))
-    run(llama, tmp_path / "long", "--save_steps 0")
-    ckpt.write(taken[0](), tmp_path / "late/final_ckpt")
+def test_a_snapshot_stays_as_it_was_while_training_goes_on(llama, tmp_path):
+    with train_colocate.start(Options.parse(flags(llama, tmp_path / "late"))) as started:
+        for step in (1, 2):
+            groups = started.rollout.sample(step, 3, 0, {})
+            grpo.assign_advantages(groups, started.opts)
+            updates = packing.plan(groups, started.trainer.policy.base, started.opts)
+            started.trainer.train(updates, grpo.pass_loss, step, started.opts.actor_learning_rate)
+            if step == 1:
+                arriving = started.saver.snapshot(1)
+        started.saver.keep(arriving, lambda: None)
+        started.saver.save_periodic()
+    (tmp_path / "late/global_step1_lora").rename(tmp_path / "late/final_ckpt")
     short = run(llama, tmp_path / "short", "--max_steps 1")
     assert_close(adapter(tmp_path / "late"), adapter(short), 0)
     for moment in ("exp_avg", "exp_avg_sq"):
@@ -77,7 +87,7 @@ def test_no_file_of_the_users_is_deleted_and_the_earlier_final_stays(llama, tmp_
     assert all((tmp_path / name).read_text() == name for name in mine[:3])
     assert [path.name for path in tmp_path.glob("global*")] == ["global_step3_lora"]
     assert_close(adapter(tmp_path, "final_ckpt_step1"), first, 0)
-    assert [checkpoint.step for checkpoint in ckpt.find(dataclasses.replace(export, ckpt_path=tmp_path))] == [1, 3]
+    assert [checkpoint.step for checkpoint in saved.find(dataclasses.replace(export, ckpt_path=tmp_path))] == [1, 3]
 
 
 def test_a_step_is_logged_only_once_its_copy_has_arrived_and_the_next_does_not_wait(llama, tmp_path, monkeypatch):
@@ -89,11 +99,12 @@ def test_a_step_is_logged_only_once_its_copy_has_arrived_and_the_next_does_not_w
         return lambda: second_update.wait(60) and finish()
 
     def update(trainer):
-        apply(trainer)
+        norm = apply(trainer)
         logged.append(len(metrics(tmp_path)))
         if len(logged) == 2:
             second_update.set()
             raise KeyboardInterrupt
+        return norm
 
     monkeypatch.setattr(ranks, "copy_to_first", slow_copy)
     monkeypatch.setattr(Trainer, "apply", update)
@@ -209,6 +220,7 @@ def test_weights_that_are_not_numbers_are_never_saved(llama, tmp_path, monkeypat
         applied.append(apply(trainer))
         if len(applied) == 3:
             next(iter(trainer.policy.adapter.values())).data.mul_(torch.nan)
+        return applied[-1]
 
     monkeypatch.setattr(Trainer, "apply", spoil)
     with pytest.raises(RunError, match="step 3 left NaN"):
@@ -221,9 +233,10 @@ def test_ctrl_c_in_a_program_that_calls_train_saves_and_is_raised(llama, tmp_pat
     apply, steps = Trainer.apply, itertools.count(1)
 
     def interrupted(trainer):
-        apply(trainer)
+        norm = apply(trainer)
         if next(steps) == 3:
             raise KeyboardInterrupt
+        return norm
 
     monkeypatch.setattr(Trainer, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt):

@@ -1,45 +1,209 @@
-"""What people do with a copy of the recipe: the manual's edits."""
+"""What people do with a copy of the recipe: the manual's edits, and a loop of their own."""
 
+import importlib.util
+import json
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
-from support import ROOT, flags, metrics, replies, write_lines
+from support import (
+    ONE_GRADIENT,
+    ROOT,
+    assert_close,
+    at_start,
+    flags,
+    metrics,
+    plain_distributions,
+    plain_logprobs,
+    plain_model,
+    replies,
+    stored,
+    write_lines,
+)
 
-from lora_grpo.records import Reply
+import ckpt
+import grpo
+import packing
+import train_colocate
+from engine import Group, Reply
+from lora_grpo.layers import models
+from lora_grpo.records import Prompt
+from lora_grpo.run import trajectories
+from lora_grpo.run.session import Session
+from options import Options
+from trainer import Trainer
 
-EDITS = re.findall(r"In `(\w+\.py)`:\n\n```diff\n (.*\n)((?:\+.*\n)+)```", (ROOT / "docs/changing.md").read_text())
+SECTIONS = re.findall(r"(?ms)^### (.*?)\n(.*?)(?=^##)", (ROOT / "docs/changing.md").read_text())
 
 
-def test_the_manuals_edits_train_as_it_says(llama, tmp_path):
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, tmp_path)
-    shutil.copytree(ROOT / "lora_grpo", tmp_path / "lora_grpo")
-    assert len(EDITS) == 4
-    for name, line, added in EDITS:
-        source = (tmp_path / name).read_text()
-        assert source.count(line) == 1, line
-        (tmp_path / name).write_text(source.replace(line, line + re.sub(r"(?m)^\+", "", added)))
-    (tmp_path / "by_row.py").write_text("def score(response, answer, row):\n    return row['points']\n")
-    data = write_lines(tmp_path / "d.jsonl", [{"question": f"q{i}", "points": i} for i in range(3)])
-    more = f"--max_steps 1 --prompt_data {data} --rewards by_row.py:score --nll_coef 0.25"
-    command = [sys.executable, "train_colocate.py", *flags(llama, tmp_path / "run", more)]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+@pytest.fixture
+def fork(llama, tmp_path):
+    """fork("A bonus") applies that edit to a copy of the top-level files, and gives a function that trains with it."""
 
-    found, (row,) = replies(tmp_path / "run", 1), metrics(tmp_path / "run")
-    logp = torch.tensor([value for reply in found for value in reply["logprobs"]])
-    advantage = torch.tensor([reply["reward"] - 1 for reply in found for _ in reply["logprobs"]]) - 0.1 * logp
-    nll = (-logp * (advantage > 0)).mean().item()
-    assert row["rollout/tied_groups"] == 1 and row["actor/grad_norm"] > 0
-    assert (row["actor/nll"], row["actor/loss"]) == pytest.approx((nll, 0.25 * nll - advantage.mean().item()), abs=1e-4)
+    def edited(title):
+        folder = tmp_path / "fork"
+        folder.mkdir()
+        for file in ROOT.glob("*.py"):
+            shutil.copy(file, folder)
+        [section] = (text for heading, text in SECTIONS if heading.startswith(title))
+        for name, diff in re.findall(r"(?s)In `(\w+\.py)`:\n\n```diff\n(.*?)```", section):
+            old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+            source = (folder / name).read_text()
+            assert source.count(old) == 1, old
+            (folder / name).write_text(source.replace(old, new))
+        spec = importlib.util.spec_from_file_location("forked", folder / "train_colocate.py")
+        spec.loader.exec_module(forked := importlib.util.module_from_spec(spec))
+
+        def run(name, more):
+            forked.main(forked.Options.parse(flags(llama, tmp_path / name, more)))
+            return tmp_path / name
+
+        return run
+
+    return edited
+
+
+def assert_gradient(model, out, loss_of):
+    """Of a ONE_GRADIENT run: `loss_of` a reply's trajectory and its plain log-probs, summed over the replies."""
+    policy = plain_model(model, out / "final_ckpt")
+    weights = at_start(policy, out)
+    sum(loss_of(reply, plain_logprobs(policy, reply, 0.7)) for reply in replies(out, 1)).backward()
+    assert_close({n: 10 * t for n, t in stored(out, "exp_avg").items()}, {n: w.grad for n, w in weights.items()})
+
+
+def tokens_of(out):
+    return sum(sum(reply["mask"]) for reply in replies(out, 1))
+
+
+def test_a_bonus_for_each_token_gives_tied_groups_a_gradient(fork, llama, tmp_path):
+    tied = write_lines(tmp_path / "tied.jsonl", [{"question": f"q{i}", "tied": True} for i in range(3)])
+    out = fork("A bonus")("run", f"{ONE_GRADIENT} --prompt_data {tied}")
+    assert metrics(out)[0]["rollout/tied_groups"] == 1
+    assert_gradient(llama, out, lambda reply, logp: (0.1 * logp.detach() * logp).sum() / tokens_of(out))
+
+
+def test_a_loss_term_has_its_flag_and_its_tag(fork, llama):
+    out = fork("A loss term")("run", f"{ONE_GRADIENT} --nll_coef 0.25")
+    better = sum(sum(reply["logprobs"]) for reply in replies(out, 1) if reply["advantage"] > 0)
+    assert metrics(out)[0]["actor/nll"] == pytest.approx(-better / tokens_of(out), abs=1e-4)
+    assert_gradient(
+        llama, out, lambda r, logp: -(r["advantage"] + 0.25 * (r["advantage"] > 0)) * logp.sum() / tokens_of(out)
+    )
+
+
+def test_the_tokens_of_highest_entropy_are_chosen_whatever_the_size_of_a_pass(fork, llama):
+    run = fork("Train on the 20%")
+    out, small = run("run", ONE_GRADIENT), run("small", f"{ONE_GRADIENT} --micro_train_batch_size 1")
+    assert_close(stored(small, "exp_avg"), stored(out, "exp_avg"))
+    policy, found = plain_model(llama, out / "final_ckpt"), replies(out, 1)
+    at_start(policy, out)
+    whole = torch.cat([plain_distributions(policy, reply, 0.7) for reply in found]).detach()
+    entropy = -(whole.exp() * whole).sum(-1)
+    chosen = torch.tensor([value for reply in found for value in reply["columns"]["high_entropy"]]).bool()
+    assert entropy[chosen].min() > entropy[~chosen].max() and 0.18 < chosen.float().mean() < 0.26
+
+    def loss_of(reply, logp):
+        return -reply["advantage"] * logp @ torch.tensor(reply["columns"]["high_entropy"]) / (0.2 * tokens_of(out))
+
+    assert_gradient(llama, out, loss_of)
+
+
+def test_each_turn_is_credited_with_its_own_reward(fork, llama, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "class Game:\n"
+        "    def reset(self, seed):\n"
+        "        self.turns = 0\n"
+        "        return f'Say {seed}.', {}\n"
+        "    def step(self, text):\n"
+        "        self.turns += 1\n"
+        "        return 'More.', len(text), self.turns == 3, False, {}\n"
+    )
+    more = f"{ONE_GRADIENT} --environment {tmp_path}/game.py:Game --generate_max_len 100"
+    out = fork("Credit each turn")("run", more)
+    found = replies(out, 1)
+    assert len({len(reply["messages"]) for reply in found}) > 1
+
+    def paid(reply):
+        return [len(message["content"]) for message in reply["messages"] if message["role"] == "assistant"]
+
+    def loss_of(reply, logp):
+        group = [paid(other) for other in found if other["prompt_index"] == reply["prompt_index"]]
+        lengths = [len(list(turn)) for written, turn in groupby(reply["mask"]) if written]
+        advantages = []
+        for turn, length in enumerate(lengths):
+            peers = [rewards[turn] for rewards in group if turn < len(rewards)]
+            advantages += [paid(reply)[turn] - sum(peers) / len(peers)] * length
+        written = torch.tensor(reply["mask"]).bool()
+        assert torch.tensor(reply["token_advantages"])[written].tolist() == pytest.approx(advantages)
+        return -torch.tensor(advantages) @ logp[written] / tokens_of(out)
+
+    assert_gradient(llama, out, loss_of)
+
+
+def test_solved_prompts_are_skipped_after_a_resume_too_until_none_is_left(fork, tmp_path):
+    (tmp_path / "easy.py").write_text(
+        "def score(response, answer, row):\n    return row['easy'] or len(response) + 2\n"
+    )
+    run = fork("Skip the prompts")
+
+    def flags_for(easy):
+        rows = [{"question": f"q{number}", "easy": int(number < easy)} for number in range(6)]
+        return f"--prompt_data {write_lines(tmp_path / f'{easy}.jsonl', rows)} --rewards {tmp_path}/easy.py:score"
+
+    run("some", f"{flags_for(4)} --max_steps 2")
+    out = run("some", f"{flags_for(4)} --max_steps 4 --load_checkpoint")
+    seen = [{reply["prompt_index"] for reply in replies(out, step)} for step in (1, 2, 3, 4)]
+    assert seen[0] | seen[1] == set(range(6)) and seen[2] == seen[3] == {4, 5}
+    out = run("all", f"{flags_for(6)} --max_steps 9")
+    assert json.loads((out / "final_ckpt/resume.json").read_text())["step"] == len(metrics(out)) == 2
+
+
+def prompt(*ids):
+    return Prompt(0, "", "", list(ids), list(ids), [], "", {})
+
+
+def reply(*ids, **more):
+    return Reply(list(ids), [0.0] * len(ids), True, **more)
+
+
+def train_without_an_engine(opts, groups, loss):
+    """One step on replies that are given."""
+    with Session(opts) as session:
+        opts, settings = session.opts, train_colocate.lora_settings(opts)
+        base = models.describe(opts)
+        trainer = Trainer(train_colocate.load_policy(base, settings, opts), opts)
+        saver = ckpt.Saver(trainer, settings, opts, session.rescue, position=dict)
+        trainer.train(packing.plan(groups, base, opts), loss, step=1, rate=opts.actor_learning_rate)
+        return saver.save_final(1).parent
+
+
+@pytest.mark.parametrize("mode", ["token-mean", "seq-mean-token-mean"])
+def test_an_episode_of_several_sequences_counts_once_in_a_loop_without_an_engine(llama, tmp_path, mode):
+    branches = [(prompt(9, 8), reply(1, 2, 3)), (prompt(5, 6, 7, 10, 4), reply(20, 21, 22, mask=[0, 0, 1]))]
+    group = Group(prompt(5, 6, 7), [reply(10, 11, reward=1.0, branches=branches), reply(12, reward=0.0)])
+    more = f"{ONE_GRADIENT} --loss_agg_mode {mode} --advantage_estimator group_mean --train_batch_size 2"
+    opts = Options.parse(flags(llama, tmp_path, more))
+    grpo.assign_advantages([group], opts)
+
+    def loss(logp, entropy, batch, opts):
+        return -(batch.advantage * logp * batch.weight).sum(), {}
+
+    out = train_without_an_engine(opts, [group], loss)
+    rows = list(trajectories.Rows().of([group]))
+    assert [(row["episode"], row["reward"], row["advantage"]) for row in rows] == [*[(0, 1, 0.5)] * 3, (1, 0, -0.5)]
+    write_lines(out / "trajectories/step1.jsonl", rows)
+
+    def loss_of(row, logp):
+        tokens = 7 if mode == "token-mean" else 2 * [6, 1][row["episode"]]
+        return -row["advantage"] * logp @ torch.tensor(row["mask"]).float() / tokens
+
+    assert_gradient(llama, out, loss_of)
 
 
 def test_a_forks_own_edit_of_a_replys_ids_needs_no_mask():
-    reply = Reply([1, 2], [0.0, 0.0], True)
-    reply.ids.append(3)
-    assert reply.length == 3 and reply.written(reply.ids) == [1, 2, 3] and replace(reply, ids=[1]).mask == [1]
+    one = reply(1, 2)
+    one.ids.append(3)
+    assert one.length == 3 and one.written(one.ids) == [1, 2, 3] and replace(one, ids=[1]).mask == [1]

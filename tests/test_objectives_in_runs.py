@@ -27,6 +27,7 @@ from support import (
 from test_vision import picture_task, processor_output
 
 import train_colocate
+from lora_grpo import adapters
 from lora_grpo.errors import RunError
 from options import Options
 
@@ -90,7 +91,7 @@ def cases(tmp_path_factory, model, llama):
         "rloo": (llama, "--advantage_estimator rloo", None),
         "reinforce": (llama, "--advantage_estimator reinforce_baseline", None),
         "dr_grpo": (llama, "--advantage_estimator group_mean --loss_agg_mode seq-mean-token-sum-norm", None),
-        "cispo": (llama, "--policy_loss cispo --mask_truncated", None),
+        "masked": (llama, "--mask_truncated", None),
         "entropy": (llama, f"--entropy_coef 0.5 --prompt_data {tied}", None),
         "entropy_capped": (model("gemma2"), "--entropy_coef 2", None),
         "entropy_plain": (model("lfm2"), "--entropy_coef 0.5", None),
@@ -101,7 +102,7 @@ def cases(tmp_path_factory, model, llama):
     }
 
 
-NAMES = "rloo reinforce dr_grpo cispo entropy entropy_capped entropy_plain"
+NAMES = "rloo reinforce dr_grpo masked entropy entropy_capped entropy_plain"
 NAMES += " teacher teacher_plain teacher_adapter teacher_experts"
 
 
@@ -163,6 +164,32 @@ def test_a_teacher_with_another_tokenizer_is_refused(llama, tmp_path):
     (other / "tokenizer.json").write_text(json.dumps(file))
     with pytest.raises(RunError, match="another tokenizer.*differ in 2 tokens"):
         run(llama, tmp_path / "run", f"--teacher {other}")
+
+
+def test_cispo_keeps_the_gradient_that_ppo_clips_away(llama, tmp_path):
+    """The second update of the same replies, from the weights that the first has left."""
+    more = f"{ONE_GRADIENT} --policy_loss cispo --eps_clip_high 0.05 --actor_learning_rate 1e-2"
+    once, twice = run(llama, tmp_path / "once", more), run(llama, tmp_path / "twice", f"{more} --max_epochs 2")
+    policy, found = plain_model(llama, once / "final_ckpt"), replies(twice, 1)
+    tokens, capped = sum(len(reply["logprobs"]) for reply in found), 0
+    for reply in found:
+        logp = plain_logprobs(policy, reply, 0.7)
+        ratio = (logp.detach() - torch.tensor(reply["logprobs"])).exp()
+        (-ratio.clamp(max=1.05) @ logp * reply["advantage"] / tokens).backward()
+        capped += (ratio > 1.05).sum()
+    wanted = adapters.from_peft({name: w.grad for name, w in policy.named_parameters() if w.requires_grad})
+    first, both = stored(once, "exp_avg"), stored(twice, "exp_avg")
+    assert_close({name: 10 * (both[name] - 0.9 * first[name]) for name in both}, wanted)
+    assert capped > tokens / 10
+
+
+def test_failed_replies_are_in_no_baseline_and_no_divisor(llama, tmp_path):
+    (tmp_path / "flaky.py").write_text("def score(response, answer, row):\n    return 1 / ((len(response) + 1) % 9)\n")
+    out = run(llama, tmp_path, f"{ONE_GRADIENT} --rewards {tmp_path}/flaky.py:score --entropy_coef 0.5")
+    failed = [reply for reply in replies(out, 1) if reply["reward"] is None]
+    assert failed and not any(reply["advantage"] for reply in failed)
+    write_lines(out / "trajectories/step1.jsonl", [reply for reply in replies(out, 1) if reply not in failed])
+    assert_formula(llama, out)
 
 
 def test_an_update_whose_replies_are_all_masked_changes_nothing(llama, tmp_path):

@@ -27,7 +27,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_colocate
 from lora_grpo.errors import RunError
-from lora_grpo.run import evaluation
+from lora_grpo.run import evaluation, results
 from options import Options
 
 SOMETIMES = """
@@ -48,11 +48,11 @@ def board(out):
 @given(st.lists(st.floats(-1, 1), min_size=1, max_size=7), st.integers(1, 7))
 def test_best_of_k_is_the_mean_over_all_choices(values, k):
     k = min(k, len(values))
-    assert evaluation.best_of(values, k) == pytest.approx(fmean(map(max, itertools.combinations(values, k))), abs=1e-9)
+    assert results.best_of(values, k) == pytest.approx(fmean(map(max, itertools.combinations(values, k))), abs=1e-9)
 
 
 def test_pass_best_and_worst_at_k():
-    tags = evaluation.Result("set/accuracy", [[1, 0, 1, 0], [0, 0, 0, 0]]).metrics("eval")
+    tags = results.Result("set/accuracy", [[1, 0, 1, 0], [0, 0, 0, 0]], 4).metrics("eval")
     wanted = {
         "mean@4": 0.25,
         "pass@2": 5 / 12,

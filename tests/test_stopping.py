@@ -10,20 +10,23 @@ import pytest
 from support import ROOT, adapter, assert_close, assert_sampled_by_checkpoints, flags, metrics, replies, stored
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+pytestmark = pytest.mark.slow
+
+SUBMIT = "lora_grpo.engines.builtin.engine.BuiltinEngine.submit"
 PAIR = (
     "--max_steps 11 --save_steps 0 --train_batch_size 6 --use_kl_loss --lora_dropout 0.1 --sync_interval 2 "
     "--eval_steps 2 --max_eval_samples 4 --load_checkpoint"
 )
 # One run on two ranks meets these in turn: the rank, the last finished step, the function, its call, the action.
 STOPS = {
-    "in sampling": (0, 1, "sampler.BuiltinEngine.submit", 1, "SIGTERM"),
+    "in sampling": (0, 1, SUBMIT, 1, "SIGTERM"),
     "in evaluation": (1, 2, "rollout.Rollout.finish", 1, "SIGINT"),
     "between updates": (0, 3, "trainer.Trainer.apply", 2, "SIGINT"),
-    "with the reference swapped in": (0, 5, "policy_model.Policy.load", 2, "SIGHUP"),
+    "with the reference swapped in": (0, 5, "lora_grpo.layers.policy.Policy.load", 2, "SIGHUP"),
     "a killed rank": (1, 6, "trainer.Trainer.backward", 1, "SIGKILL"),
     "out of memory": (1, 7, "trainer.Trainer.apply", 2, "allocate"),
     "a frozen rank": (1, 8, "trainer.Trainer.apply", 1, "SIGSTOP"),
-    "a stuck rank": (1, 9, "sampler.BuiltinEngine.submit", 1, "hang"),
+    "a stuck rank": (1, 9, SUBMIT, 1, "hang"),
 }
 ALONE = (
     "--max_samples 7 --max_steps 8 --use_kl_loss --lora_dropout 0.1 --lr_warmup_ratio 0.5 --lr_scheduler cosine "
