@@ -5,7 +5,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def check_gpu(folder, *arguments, site=""):
@@ -34,10 +37,13 @@ BROKEN = """
 if any(word.endswith("jobs.json") for word in sys.orig_argv) and "torch.distributed.run" not in sys.orig_argv:
     import trainer
     backward = trainer.Trainer.backward
-    def broken(self, batch, loss, logged):
+    def broken(self, batch, loss):
         if self._opts.gradient_checkpointing:
             raise RuntimeError("no kernel for this")
-        backward(self, batch, loss * (1 if self._opts.teacher else 1.01), logged)
+        def scaled(*given):
+            value, logged = loss(*given)
+            return value * (1 if self._opts.teacher else 1.01), logged
+        backward(self, batch, scaled)
     trainer.Trainer.backward = broken
     from lora_grpo.layers import attention
     attention._with_sink_key = None

@@ -8,6 +8,7 @@ import random
 import weakref
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -19,13 +20,14 @@ from test_vision import picture_task, processor_output
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import grpo
 import lora
 import packing
 import train_colocate
 from lora_grpo import ranks
 from lora_grpo.engines.builtin import decoding, draw
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
-from lora_grpo.layers import attention, layout, models, patches, paths
+from lora_grpo.layers import attention, layout, models, patches, paths, sharing
 from lora_grpo.layers.attention import Rule
 from lora_grpo.layers.head import Head
 from lora_grpo.layers.segments import Segment
@@ -89,11 +91,11 @@ def moved(model, device):
 )
 def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device, family, dtype, kernel):
     opts = Options(pretrain=str(model(family)), dtype=dtype)
-    base = replace(models.describe(opts), why_plain="")
+    base = models.describe(opts)
     policy = base.weights()
     lora.inject(policy, lora.Settings(rank=4))
-    patches.for_training(policy.eval(), patches.Overlay(), False)
-    patches.share(policy)
+    patches.for_training(policy, lora.blocks(policy), lora.layers(policy), lora.experts(policy), False)
+    sharing.share(policy)
     calls = []
     with FakeTensorMode(allow_non_fake_inputs=True):
         moved(policy, device)
@@ -113,8 +115,8 @@ def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device,
 def test_the_engine_decodes_pauses_and_rejoins(model, device, family):
     base = models.describe(Options(pretrain=str(model(family)), dtype="bf16"))
     served = base.weights()
-    patches.share(served)
-    patches.for_sampling(served, patches.Overlay())
+    patches.for_sampling(served, lora.experts(served))
+    sharing.share(served)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         batch = SharedBatch(moved(served, device), base, [prompt(1), prompt(2)], Sampling(3, 9))
         assert batch.most_rows(2**30) > 1000
@@ -151,6 +153,10 @@ def test_bf16_scores_are_not_rounded_to_bf16():
 
 
 def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):
+    def note_devices(state, seen):
+        seen += [moment.device.type for moment in state.values()]
+        return 0.0  # in place of an update, as its norm
+
     for more, resting in (("--adam_offload", "cpu"), ("", "cuda")):
         with (
             train_colocate.start(Options.parse(flags(llama, tmp_path / resting, more))) as started,
@@ -162,11 +168,10 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
             with FakeTensorMode():
                 state = {name: torch.empty(4, device=CUDA) for name in ("exp_avg", "exp_avg_sq")}
                 trainer.optimizer.state[next(iter(trainer.policy.adapter.values()))] = state
+                patch.setattr(trainer, "apply", partial(note_devices, state, seen))
                 for step in (1, 2):
-                    with trainer.training([], step, 2, {}):
-                        seen += [moment.device.type for moment in state.values()]
-                        trainer._norms.append(0.0)
-                    seen += [moment.device.type for moment in state.values()]
+                    trainer.train([[]], grpo.pass_loss, step, 0.0)
+                    note_devices(state, seen)
         assert seen == ["cuda", "cuda", resting, resting] * 2
         assert wait.call_count == (4 if more else 0)  # once for each move, not for each tensor
 

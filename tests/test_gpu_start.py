@@ -15,6 +15,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from support import ROOT, flags
 
+import engine
 import lora
 from lora_grpo import loop, ranks
 from lora_grpo.engines.sglang import engine as sglang_engine
@@ -51,9 +52,12 @@ def gpu(monkeypatch, llama, tmp_path):
     return pretend
 
 
+def all_linear(base):
+    return lora.targets(base.skeleton(), lora.Settings(4))
+
+
 def uses_sglang(opts, base, has_images=False):
-    settings = lora.Settings(4, 8, 0.0, ("all-linear",), "true")
-    return hardware.uses_sglang(opts, base, settings, lora.targets(base.skeleton(), settings), has_images)
+    return engine.choose(opts, base, lora.Settings(4), all_linear(base), has_images).engine_type == "sglang"
 
 
 RESOLVE = """
@@ -74,11 +78,12 @@ print(json.dumps(resolved, default=str))
 """
 
 
+@pytest.mark.slow
 def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, model, capsys, monkeypatch):
     def flags_for(capability, more, nvcc):
         opts, base = gpu(capability, more, nvcc)
-        assert launch.command(base, opts)[1:3] == ["-m", "sglang.launch_server"]
-        return capability, launch.flags(base, opts)
+        assert launch.command(base, all_linear(base), opts)[1:3] == ["-m", "sglang.launch_server"]
+        return capability, launch.flags(base, all_linear(base), opts)
 
     big = "--sync_method adapter --enable_engine_sleep --engine_tp_size 2 --engine_mem_util 0.6"
     cases = [flags_for(H100, f"{big} --rollout_batch_size 48 --n_samples_per_prompt 8", nvcc="12.4")]

@@ -12,6 +12,8 @@ from support import ROOT, metrics, plain_model, replies, run, worst_gap
 
 import lora
 from lora import LoraError, Settings
+from lora_grpo.errors import RunError
+from lora_grpo.layers import adapter_files
 
 
 @pytest.mark.parametrize(
@@ -44,20 +46,20 @@ def test_bad_settings_need_no_model_to_be_refused(bad):
         Settings(**bad)
 
 
+@pytest.mark.slow
 def test_it_works_alone_and_counts_parameters(llama, tmp_path):
     shutil.copy(ROOT / "lora.py", tmp_path)
     script = f"""
 import lora, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained("{llama}")
-before = base.num_parameters()
 model = lora.inject(base, lora.Settings(rank=4, targets=["q_proj"], init="PiSSA"))
-assert lora.count_parameters(model) == dict(trainable=1024, lora=1024, total=before + 1024)  # 2 x 4 x (64 + 64)
 print(lora.summary(model))
 """
     printed = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
-    assert "rank 4, alpha 8" in printed and "1,024 trainable" in printed
+    total = plain_model(llama).num_parameters() + 1024  # 2 x 4 x (64 + 64)
+    assert "rank 4, alpha 8" in printed and f"1,024 trainable of {total:,} in total; 1,024 are LoRA's" in printed
 
 
 @pytest.mark.parametrize("init", ["pissa", "olora", "corda", "eva", "orthogonal"])
@@ -74,15 +76,21 @@ def trained(llama, tmp_path):
     return tmp_path / "trained"
 
 
+def warm_started(llama, settings, source):
+    model = lora.inject(plain_model(llama), settings)
+    adapter_files.warm_start(lora.parameters(model), settings.rank, settings.scale, str(source))
+    return model
+
+
 @pytest.mark.parametrize("name", ["a.safetensors", "a.bin", "a.pt"])
 @pytest.mark.parametrize(("old", "new"), [("", ""), ("base_model.model.", ""), (".weight", ".default.weight")])
-def test_a_warm_start_reads_bare_files(llama, trained, name, old, new):
+def test_a_warm_start_reads_bare_files(llama, trained, name, old, new, capsys):
     tensors = {
         key.replace(old, new): tensor for key, tensor in load_file(trained / "adapter_model.safetensors").items()
     }
     (save_file if name.endswith("safetensors") else torch.save)(tensors, trained / name)
-    model, ids = lora.inject(plain_model(llama), Settings(4, 12)), torch.arange(9)[None]
-    assert "Loaded 28 tensors" in lora.warm_start(model, str(trained / name))
+    model, ids = warm_started(llama, Settings(4, 12), trained / name), torch.arange(9)[None]
+    assert "Loaded 28 tensors" in capsys.readouterr().out
     torch.testing.assert_close(model(ids).logits, plain_model(llama, trained)(ids).logits)
 
 
@@ -100,21 +108,20 @@ def test_a_warm_start_that_does_not_fit_is_refused(llama, trained):
         (Settings(8), r"is \[4, 64\], but \[8, 64\]"),
         (Settings(4, targets="q_proj"), "unexpected"),
     ]:
-        with pytest.raises(LoraError, match=message):
-            lora.warm_start(lora.inject(plain_model(llama), settings), str(trained))
-    model = lora.inject(plain_model(llama), Settings(4))
+        with pytest.raises(RunError, match=message):
+            warm_started(llama, settings, trained)
     save_file(dict(list(load_file(trained / "adapter_model.safetensors").items())[1:]), trained / "part.safetensors")
-    with pytest.raises(LoraError, match=r"lacks .*\(1 in all\)"):
-        lora.warm_start(model, str(trained / "part.safetensors"))
-    with pytest.raises(LoraError, match="cannot read an adapter"):
-        lora.warm_start(model, str(trained / "missing.pt"))
+    with pytest.raises(RunError, match=r"lacks .*\(1 in all\)"):
+        warm_started(llama, Settings(4), trained / "part.safetensors")
+    with pytest.raises(RunError, match="cannot read an adapter"):
+        warm_started(llama, Settings(4), trained / "missing.pt")
 
 
 def test_a_dora_adapter_is_refused_with_advice_that_works(llama, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear", use_dora=True)
     dora = peft.get_peft_model(plain_model(llama), config)
     dora.save_pretrained(tmp_path / "dora")
-    with pytest.raises(LoraError, match="is a DoRA adapter.*merge_and_unload"):
+    with pytest.raises(RunError, match="is a DoRA adapter.*merge_and_unload"):
         run(llama, tmp_path / "run", f"--pretrained_lora_path {tmp_path}/dora")
     dora.merge_and_unload().save_pretrained(shutil.copytree(llama, tmp_path / "merged"))
     assert len(metrics(run(tmp_path / "merged", tmp_path / "run", "--max_steps 1"))) == 1

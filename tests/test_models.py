@@ -123,10 +123,11 @@ def test_the_proof_finds_what_a_familiar_name_would_hide(llama, change, reason, 
     model = plain_model(llama).to(dtype)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     change(model)
-    assert reason in proof.why_not(model, torch.device("cpu"))
+    assert reason in proof.why_not(model, model.model.layers, torch.device("cpu"))
     assert model.config._attn_implementation == "eager"
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert proof.why_not(plain_model(llama).to(dtype), torch.device("cpu")) == ""
+    unchanged = plain_model(llama).to(dtype)
+    assert proof.why_not(unchanged, unchanged.model.layers, torch.device("cpu")) == ""
 
 
 @pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])

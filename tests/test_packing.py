@@ -17,7 +17,7 @@ from lora_grpo.layers import decoder
 from lora_grpo.records import Group, Prompt, Reply
 from options import Options
 
-BASE = SimpleNamespace(shares_prompts=True, image_token=None)
+BASE = SimpleNamespace(why_plain="", image_token=None)
 
 
 def group(ids, lengths, advantage=1.0):

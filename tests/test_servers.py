@@ -40,6 +40,7 @@ from lora_grpo.records import Request, Sampling
 from lora_grpo.run.log import Log
 from options import Options
 
+pytestmark = pytest.mark.slow
 KEY = "a-key-for-tests"
 
 
@@ -150,7 +151,7 @@ def engine_on(servers, model, folder):
     ranks.start()
     opts = Options.parse(flags(model, folder, remote(servers)))
     base = models.describe(opts)
-    with closing(SglangEngine(base, opts)) as engine:
+    with closing(SglangEngine(base, [], opts)) as engine:
         yield engine, base, prompts.load(opts, base.tokenizer, None)[0][0]
 
 

@@ -12,9 +12,9 @@ import pytest
 from support import ROOT
 
 LAUNCHERS = sorted({*ROOT.glob("scripts/[!_]*.sh"), *ROOT.glob("examples/*.sh")} - {ROOT / "scripts/test.sh"})
-PROGRAMS = ["lora_grpo/launch.py", "scripts/check_gpu.py", "examples/calculator.py", "examples/colour_code.py"]
+PROGRAMS = ["lora_grpo/run/launch.py", "scripts/check_gpu.py", "examples/calculator.py", "examples/colour_code.py"]
 PIP = next(Path(ensurepip.__file__).with_name("_bundled").glob("pip-*.whl"), None)
-pytestmark = pytest.mark.skipif(not PIP, reason="this Python brings no wheel of pip")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PIP, reason="this Python brings no wheel of pip")]
 
 
 def wheel(folder, name, version):
@@ -29,8 +29,8 @@ def wheel(folder, name, version):
 class Clone:
     def __init__(self, root):
         self.root = root
-        for folder in ("scripts", "examples", "lora_grpo", "sglang_cpu", "wheels", "site", "bin"):
-            (root / folder).mkdir()
+        for folder in ("scripts", "examples", "lora_grpo/run", "sglang_cpu", "wheels", "site", "bin"):
+            (root / folder).mkdir(parents=True)
         for script in (*LAUNCHERS, ROOT / "scripts/_venv.sh"):
             shutil.copy(script, root / script.relative_to(ROOT))
         for program in PROGRAMS:
@@ -117,5 +117,5 @@ def test_a_python_without_ensurepip(clone, has_pip):
 
 def test_ranks_on_one_machine_do_not_need_its_name(tmp_path):
     (tmp_path / "rank.sh").write_text('echo "$MASTER_ADDR"')
-    command = [sys.executable, "-P", ROOT / "lora_grpo/launch.py", "--standalone", "--no-python", "sh", "rank.sh"]
+    command = [sys.executable, "-P", ROOT / "lora_grpo/run/launch.py", "--standalone", "--no-python", "sh", "rank.sh"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "127.0.0.1\n"

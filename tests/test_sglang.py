@@ -27,6 +27,7 @@ from worlds import THREE_TURNS, assert_plain_episodes
 from lora_grpo.engines.sglang import naming
 from lora_grpo.errors import RunError
 
+pytestmark = pytest.mark.slow
 # In this order: the first starts the server with LoRA on, and a job that sleeps sends the whole base again.
 JOBS = {
     "adapter": "--sync_method adapter --max_staleness 1 --max_steps 50 --actor_learning_rate 1e-3",
