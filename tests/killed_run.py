@@ -8,7 +8,6 @@ step `after` is trained, the `call`-th call of `function` is preceded by an `act
 import gc
 import itertools
 import json
-import multiprocessing
 import os
 import pkgutil
 import signal
@@ -47,19 +46,8 @@ def interrupt_twice():
         time.sleep(0.3)
 
 
-def use_a_pool():
-    with multiprocessing.get_context("fork").Pool(2) as pool:  # leaving the block sends its workers SIGTERM
-        pool.apply_async(time.sleep, [600])
-
-
-def fork_and_die():
-    if os.fork() == 0:
-        hang()
-    stop("SIGKILL")
-
-
 ACTIONS = {name: lambda name=name: stop(name) for name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGSTOP")}
-ACTIONS |= {action.__name__: action for action in (hang, interrupt_twice, use_a_pool, fork_and_die)}
+ACTIONS |= {action.__name__: action for action in (hang, interrupt_twice)}
 ACTIONS["allocate"] = lambda: torch.empty(2**60, dtype=torch.uint8)
 
 

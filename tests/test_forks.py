@@ -124,7 +124,7 @@ def test_each_turn_is_credited_with_its_own_reward(fork, llama, tmp_path):
     more = f"{ONE_GRADIENT} --environment {tmp_path}/game.py:Game --generate_max_len 100"
     out = fork("Credit each turn")("run", more)
     found = replies(out, 1)
-    assert len({len(reply["messages"]) for reply in found}) > 1
+    assert all(0 in reply["mask"] for reply in found)
 
     def paid(reply):
         return [len(message["content"]) for message in reply["messages"] if message["role"] == "assistant"]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from gpu_checks import tiny
+from jobs import needed, reads
 from support import (
     ONE_GRADIENT,
     REWARD,
@@ -107,10 +108,11 @@ NAMES += " teacher teacher_plain teacher_adapter teacher_experts"
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory, cases):
+def two_ranks(request, tmp_path_factory, cases):
     out = tmp_path_factory.mktemp("two")
     small = f"{ONE_GRADIENT} --micro_train_batch_size 3"
-    on_two_ranks(out, {name: flags(model, out / name, f"{small} {more}") for name, (model, more, _) in cases.items()})
+    jobs = {name: flags(model, out / name, f"{small} {more}") for name, (model, more, _) in cases.items()}
+    on_two_ranks(out, needed(request, jobs))
     return out
 
 
@@ -121,6 +123,8 @@ def test_one_rank_gives_the_formulas_gradient(cases, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.slow
+@reads("{name}")
 def test_two_ranks_and_small_passes_give_the_formulas_gradient(cases, name, two_ranks):
     model, _, teacher = cases[name]
     assert_formula(model, two_ranks / name, teacher and plain_model(*teacher))
@@ -184,7 +188,9 @@ def test_cispo_keeps_the_gradient_that_ppo_clips_away(llama, tmp_path):
 
 
 def test_failed_replies_are_in_no_baseline_and_no_divisor(llama, tmp_path):
-    (tmp_path / "flaky.py").write_text("def score(response, answer, row):\n    return 1 / ((len(response) + 1) % 9)\n")
+    (tmp_path / "flaky.py").write_text(
+        "import zlib\ndef score(response, answer, row):\n    return 1 / (zlib.crc32(response.encode()) % 7)\n"
+    )
     out = run(llama, tmp_path, f"{ONE_GRADIENT} --rewards {tmp_path}/flaky.py:score --entropy_coef 0.5")
     failed = [reply for reply in replies(out, 1) if reply["reward"] is None]
     assert failed and not any(reply["advantage"] for reply in failed)

@@ -36,6 +36,7 @@ ranks.stop()
 """
 
 
+@pytest.mark.slow
 def test_machines_whose_names_lead_to_loopback_still_meet(tmp_path, monkeypatch):
     probe = [*UNSHARE, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from jobs import needed, reads
 from support import ROOT, adapter, assert_close, assert_sampled_by_checkpoints, flags, metrics, replies, stored
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -36,8 +37,6 @@ KILLS = {
     "killed while saving": (0, 2, "ckpt.save_file", 2, "SIGKILL"),
     "killed in an update": (0, 3, "trainer.Trainer.backward", 1, "SIGKILL"),  # a pass over the data has just ended
     "killed before rotating": (0, 4, "ckpt._rotate", 1, "SIGKILL"),
-    "killed with a child": (0, 5, "trainer.Trainer.apply", 1, "fork_and_die"),
-    "a pool": (0, 7, "trainer.Trainer.apply", 1, "use_a_pool"),
 }
 AHEAD = "--max_samples 17 --num_episodes 1 --max_steps 99 --max_staleness 2 --load_checkpoint"
 FAILING_REWARD = """
@@ -54,7 +53,7 @@ def out(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ended(out, llama):
+def ended(request, out, llama):
     """For each job: the ranks' `statuses`, their `output`, and the steps that were `saved` when it had ended."""
 
     def job(ranks, folder, more, fault=()):
@@ -66,11 +65,12 @@ def ended(out, llama):
     jobs |= {"pair": job(2, "pair", PAIR), "unbroken pair": job(2, "unbroken_pair", PAIR)}
     jobs["a failing reward"] = job(2, "reward", f"--save_steps 0 --rewards {out}/failing.py:score")
     jobs |= {name: job(1, "alone", ALONE, fault) for name, fault in KILLS.items()}
+    jobs["alone"] = job(1, "alone", ALONE)
     jobs["interrupted twice"] = job(1, "twice", "--save_steps 0", (0, 1, "trainer.Trainer.apply", 1, "interrupt_twice"))
     jobs["unbroken alone"] = job(1, "unbroken_alone", ALONE)
     jobs["killed ahead"] = job(1, "ahead", AHEAD, (0, 2, "trainer.Trainer.apply", 1, "SIGKILL"))
     jobs["ahead"] = job(1, "ahead", AHEAD)
-    (out / "jobs.json").write_text(json.dumps(jobs))
+    (out / "jobs.json").write_text(json.dumps(needed(request, jobs)))
     with subprocess.Popen([sys.executable, ROOT / "tests/killed_run.py", out / "jobs.json"]) as driver:
         try:
             assert driver.wait(1200) == 0
@@ -88,12 +88,14 @@ def without_costs(run):
 
 
 @pytest.mark.parametrize("name", STOPS)
+@reads("{name}")
 def test_the_last_finished_step_is_saved(ended, name):
     job = ended[name]
     assert job["saved"][-1] == STOPS[name][1] and all(job["statuses"]), job["output"]
     assert "--load_checkpoint continues" in job["output"] and "Traceback" not in job["output"], job["output"]
 
 
+@reads(*STOPS, "pair", "unbroken pair")
 def test_resuming_after_every_stop_gives_the_unbroken_run(ended, out):
     assert ended["pair"]["statuses"] == [0, 0], ended["pair"]["output"]
     run, unbroken = out / "pair", out / "unbroken_pair"
@@ -103,16 +105,19 @@ def test_resuming_after_every_stop_gives_the_unbroken_run(ended, out):
     assert not (run / "set_aside").exists()
 
 
+@reads("a failing reward")
 def test_a_failing_reward_costs_only_its_own_step(ended):
     job = ended["a failing reward"]
     assert job["saved"] == [1] and all(job["statuses"])
     assert job["output"].count("error: ") == 1 and "ZeroDivisionError" in job["output"], job["output"]
 
 
+@reads("out of memory")
 def test_running_out_of_memory_names_the_flags(ended):
     assert re.search(r"error: out of memory: .*allocate.*\n.*--micro_train_tokens", ended["out of memory"]["output"])
 
 
+@reads("a frozen rank", "a stuck rank")
 def test_a_rank_that_does_not_answer_or_arrive_is_named(ended):
     frozen, stuck = ended["a frozen rank"]["output"], ended["a stuck rank"]["output"]
     assert re.search(r"Warning: no answer for \d+ s from rank 1 ", frozen)
@@ -120,12 +125,14 @@ def test_a_rank_that_does_not_answer_or_arrive_is_named(ended):
     assert re.search(r"rank 0 has waited .* in the sampling of step 10 for rank 1 .*last seen in the sampling", stuck)
 
 
+@reads("interrupted twice")
 def test_a_second_ctrl_c_ends_a_save_that_hangs(ended):
     assert ended["interrupted twice"]["statuses"] == [130] and ended["interrupted twice"]["saved"] == []
 
 
+@reads(*KILLS, "alone", "unbroken alone")
 def test_a_run_killed_at_several_moments_ends_bit_for_bit_the_same(ended, out):
-    for name in (name for name in KILLS if name.startswith("killed")):
+    for name in KILLS:
         assert ended[name]["statuses"] == [-signal.SIGKILL], ended[name]["output"]
     assert ended["killed while saving"]["saved"] == [1] and ended["killed while saving"]["hidden"]
     run, unbroken = out / "alone", out / "unbroken_alone"
@@ -136,11 +143,7 @@ def test_a_run_killed_at_several_moments_ends_bit_for_bit_the_same(ended, out):
     assert [event.step for event in events.Scalars("actor/loss")] == list(range(1, 9))
 
 
-def test_a_forked_child_neither_locks_the_restart_out_nor_passes_its_signals_on(ended):
-    """The child of the killed run is still alive while the job with the pool runs."""
-    assert ended["a pool"]["statuses"] == [0], ended["a pool"]["output"]
-
-
+@reads("killed ahead", "ahead")
 def test_sampling_ahead_skips_and_repeats_no_prompt_across_a_kill(ended, out, llama):
     assert ended["killed ahead"]["saved"] == [1, 2]
     assert sorted(sum(prompts_of(out / "ahead"), [])) == sorted(list(range(17)) * 4)

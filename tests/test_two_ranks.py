@@ -5,6 +5,7 @@ import shutil
 import pytest
 import transformers
 from gpu_checks import tiny
+from jobs import needed, reads
 from support import (
     ONE_GRADIENT,
     adapter,
@@ -22,6 +23,8 @@ from support import (
 from test_models import long_beginnings
 from test_vision import picture_task, processor_output
 
+pytestmark = pytest.mark.slow
+
 INITS = ["true", "False", "gaussian", "orthogonal", "OLoRA", "pissa", "pissa_niter_3", "eva", "corda", "loftq"]
 FAMILIES = ["sliding", "lfm2", "qwen3_moe", "gpt_oss", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"]
 DEEPSEEK = dict(num_key_value_heads=4, first_k_dense_replace=1, n_routed_experts=4, num_experts_per_tok=2, n_group=1)
@@ -31,7 +34,7 @@ SAME_RUN = "--use_kl_loss --train_batch_size 6 --eval_steps 2 --max_eval_samples
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory, model, llama):
+def out(request, tmp_path_factory, model, llama):
     out = tmp_path_factory.mktemp("two")
     five = write_lines(out / "five.jsonl", [{"question": "q" * (i + 1), "tied": i == 2} for i in range(5)])
     one = write_lines(out / "one.jsonl", [{"question": f"q{i}", "tied": i > 0} for i in range(3)])
@@ -60,10 +63,11 @@ def out(tmp_path_factory, model, llama):
         jobs[init] = flags(llama, out / init, more)
         jobs[f"{init} begun"] = flags(llama, out / f"{init}_resumed", f"{more} --max_steps 1")
         jobs[f"{init} resumed"] = flags(llama, out / f"{init}_resumed", f"{more} --load_checkpoint")
-    on_two_ranks(out, jobs)
+    on_two_ranks(out, needed(request, jobs))
     return out
 
 
+@reads("same")
 def test_one_rank_and_two_give_the_same_run(out, llama, tmp_path):
     alone = run(llama, tmp_path, SAME_RUN)
     assert [r["response_ids"] for r in replies(alone, 3)] == [r["response_ids"] for r in replies(out / "same", 3)]
@@ -73,15 +77,18 @@ def test_one_rank_and_two_give_the_same_run(out, llama, tmp_path):
         assert [two[tag] for tag in tags] == pytest.approx([one[tag] for tag in tags], rel=1e-3, abs=1e-5)
 
 
+@reads("same", "little_memory")
 def test_a_base_that_is_kept_whole_changes_no_bit(out):
     assert_close(adapter(out / "same"), adapter(out / "little_memory"), 0)
 
 
+@reads("same", "half")
 def test_two_ranks_resume_on_one(out, llama, tmp_path):
     resumed = run(llama, shutil.copytree(out / "half", tmp_path / "run"), f"{SAME_RUN} --load_checkpoint")
     assert_close(adapter(resumed), adapter(out / "same"))
 
 
+@reads("five", "one", "qwen3_5_moe idle", "gemma4 idle")
 def test_uneven_work_gives_the_plain_gradient(out, llama, model):
     assert_plain_gradient(llama, out / "five")
     assert_plain_gradient(llama, out / "one", per_reply=True)  # the second rank has nothing to do
@@ -90,11 +97,13 @@ def test_uneven_work_gives_the_plain_gradient(out, llama, model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@reads("{family}")
 def test_each_family_gives_the_plain_gradient(out, model, family):
     pixels = processor_output(model(family), out) if family in tiny.VISION_FAMILIES else lambda reply: None
     assert_plain_gradient(model(family), out / family, pixels)
 
 
+@reads("bf16")
 def test_bf16_with_tied_embeddings_trains_an_fp32_adapter(out, llama):
     for name, tensor in adapter(out / "bf16").items():
         assert tensor.dtype.itemsize == 4 and tensor.any(), name
@@ -102,19 +111,23 @@ def test_bf16_with_tied_embeddings_trains_an_fp32_adapter(out, llama):
 
 
 @pytest.mark.parametrize("name", ["same", "thin", "adapter", "checkpoint", "ahead"])
+@reads("{name}")
 def test_saved_adapters_give_the_engines_log_probs(out, llama, name):
     assert_sampled_by_checkpoints(llama, out / name)
 
 
+@reads("buffers")
 def test_a_buffer_that_loading_keeps_in_fp32_reaches_the_other_rank(out):
     assert metrics(out / "buffers")[0]["sync/logprob_gap"] < 0.05
 
 
+@reads("ahead")
 def test_staleness_is_bounded(out):
     assert [row["rollout/staleness"] for row in metrics(out / "ahead")] == [0, 1, 2, 2, 2, 2]
 
 
 @pytest.mark.parametrize("init", INITS)
+@reads("{init}", "{init} begun", "{init} resumed")
 def test_every_initialisation_trains_saves_and_resumes(out, llama, init):
     assert_sampled_by_checkpoints(llama, out / init)
     assert_close(adapter(out / init), adapter(out / init, "global_step3_lora"), 0)

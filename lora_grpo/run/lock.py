@@ -1,8 +1,6 @@
 """One training run in a folder at a time, and only in a folder that it can write."""
 
 import fcntl
-import functools
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,24 +11,17 @@ from lora_grpo import ranks
 from lora_grpo.errors import RunError
 from lora_grpo.run import files
 
-_held: set[TextIO] = set()
-
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Make the run's folder, and keep a second training run out of it while this one lives."""
-    _release_in_forks()
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
-    _held.add(lock)
-    try:
+    with lock:
         if ranks.rank() == 0 and not _take(lock):
             raise RunError(f"another run is training in {folder}: choose another --save_path")
         yield
-    finally:
-        _held.discard(lock)
-        lock.close()
 
 
 def require_writable(folder: Path, flag: str) -> None:
@@ -50,14 +41,3 @@ def _take(lock: TextIO) -> bool:
     except OSError:
         pass  # some network file systems have no locks
     return True
-
-
-@functools.cache
-def _release_in_forks() -> None:
-    """A reward's process pool may outlive a killed run, and with the lock it would keep the restart out."""
-
-    def close_all() -> None:
-        while _held:
-            _held.pop().close()
-
-    os.register_at_fork(after_in_child=close_all)

@@ -4,7 +4,6 @@ Python runs a signal's handler in the main thread, which may not come back from 
 kernel for minutes. It also writes the signal's number to a pipe at once, so a thread reads that.
 """
 
-import functools
 import os
 import select
 import signal
@@ -12,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from lora_grpo import errors
 
@@ -25,31 +23,28 @@ _ECHO_SECONDS: dict[int, float] = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 _POLL_SECONDS = 0.2
 _QUIT = 0  # no signal has this number
 
-_taken: dict[int, Any] = {}  # the signals that we handle now, with their earlier handlers
-_forking = threading.local()
-
 
 @contextmanager
 def watched(end: End) -> Iterator[None]:
     """Within this block, a thread calls `end` when the run is told to stop."""
-    if threading.current_thread() is not threading.main_thread() or _taken:
+    if threading.current_thread() is not threading.main_thread():
         yield  # the signals are someone else's
         return
-    _shield_forks()
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     earlier_writer = signal.set_wakeup_fd(writer)
-    for number in filter(_is_ours, _SIGNALS):
-        _taken[number] = signal.signal(number, lambda number, frame: None)
+    taken = {number: signal.signal(number, lambda number, frame: None) for number in _SIGNALS if _is_ours(number)}
     launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-    watcher = threading.Thread(target=_watch, args=(reader, set(_taken), launcher, end), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(reader, set(taken), launcher, end), daemon=True)
     watcher.start()
     try:
         yield
     finally:
         os.write(writer, bytes([_QUIT]))
         watcher.join()
-        _give_back(earlier_writer)
+        signal.set_wakeup_fd(earlier_writer)
+        for number, handler in taken.items():
+            signal.signal(number, handler)
         os.close(reader)
         os.close(writer)
 
@@ -59,12 +54,6 @@ def _is_ours(number: int) -> bool:
     if signal.getsignal(number) is signal.default_int_handler:
         return errors.owns_process() or "RANK" in os.environ
     return signal.getsignal(number) is signal.SIG_DFL
-
-
-def _give_back(earlier_writer: int) -> None:
-    signal.set_wakeup_fd(earlier_writer)
-    while _taken:
-        signal.signal(*_taken.popitem())
 
 
 def _watch(pipe: int, ours: set[int], launcher: int | None, end: End) -> None:
@@ -87,24 +76,3 @@ def _exit_on_second_interrupt(pipe: int) -> None:
         number = os.read(pipe, 1)[0]
         if number in _ECHO_SECONDS and time.monotonic() - first > _ECHO_SECONDS[number]:
             os._exit(128 + signal.SIGINT)
-
-
-@functools.cache
-def _shield_forks() -> None:
-    """A library's process pool inherits our handlers and our pipe, and ends its workers with SIGTERM.
-
-    The signals wait during a fork, until the child has let go of both.
-    """
-
-    def hold() -> None:
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-
-    def release() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
-
-    def release_child() -> None:
-        if _taken:
-            _give_back(-1)
-        release()
-
-    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release_child)
