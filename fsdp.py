@@ -99,11 +99,20 @@ def _gather_again(shards: list[Any], block: nn.Module, inputs: Any) -> None:
         copy.copy_(parts.flatten()[: copy.numel()].view_as(copy))
 
 
+@torch.no_grad()
 def whole(tensor: Tensor) -> Tensor:
     """All of a sharded tensor. Every rank must call this together."""
-    with torch.no_grad():
-        is_split = isinstance(tensor, DTensor) and tensor.device_mesh.size() > 1
-        return local(tensor.full_tensor() if is_split else tensor)  # type: ignore[attr-defined]
+    if not isinstance(tensor, DTensor) or tensor.device_mesh.size() == 1:
+        return local(tensor)
+    if not tensor.placements[0].is_shard():  # a norm, of which each rank has a share
+        return tensor.full_tensor()
+    # `full_tensor` would use gloo's coalesced gather, after which two of its threads can free the same memory.
+    shard, size = local(tensor), dist.get_world_size()
+    everyones = shard.new_empty(size, math.ceil(len(tensor) / size), *tensor.shape[1:])
+    mine = everyones[dist.get_rank()]
+    mine[: len(shard)] = shard
+    dist.all_gather_single(everyones.flatten(0, 1), mine)
+    return everyones.flatten(0, 1)[: len(tensor)]
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -6,40 +6,27 @@ plain synchronous loop. Only the main thread talks to other ranks.
 """
 
 import asyncio
-import hashlib
-from collections import Counter, deque
-from concurrent.futures import Future, as_completed
-from dataclasses import dataclass, field, replace
+from collections import deque
+from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import rewards
 from engine import Engine
-from lora_grpo import loop, ranks
+from lora_grpo import ranks
 from lora_grpo.agents.episodes import Episodes
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError
 from lora_grpo.layers.models import Base
 from lora_grpo.records import Group, Reply, Request, Sampling
+from lora_grpo.run import batches
+from lora_grpo.run.batches import Batch
 from lora_grpo.run.rollout_report import Report
 from options import Options
 from rewards import Rewards
 
 _SPARE = 2  # failures that an evaluation, or a few further groups, may have however small it is
-
-
-@dataclass
-class Batch:
-    """Groups on their way. `mine` has this rank's, each of which comes with its place in the batch."""
-
-    rows: list[int]
-    replies: int
-    may_fail: int  # of the replies
-    mine: list[Future[tuple[int, Group]]] = field(default_factory=list)
-    began: float = field(default_factory=perf_counter)
-    seconds: float = 0.0  # until the last score
-    error: RunError | None = None  # on this rank
 
 
 class Rollout:
@@ -144,8 +131,7 @@ class Rollout:
         spare: int = _SPARE,
     ) -> Batch:
         """Hand this rank's share of `rows` to the engine. `parts` weighs the rewards, and `key` varies the seeds."""
-        replies, seeds = len(rows) * sampling.n, self._seeds(key, rows)
-        batch = Batch(rows, replies, may_fail=max(replies // 4, spare))
+        batch, seeds = Batch(rows, len(rows) * sampling.n, spare), batches.seeds(self._opts.seed, key, rows)
         places = [place for place in range(len(rows)) if self._speakers[place % len(self._speakers)] == ranks.rank()]
         try:
             requests = [Request(prompts[rows[place]], seeds[place]) for place in places]
@@ -154,55 +140,24 @@ class Rollout:
         except RunError as error:
             batch.error = error
             return batch
-
-        async def scored(place: int, request: Request) -> tuple[int, Group]:
-            group = Group(request.prompt, await self._score(request, parts), version)
-            batch.seconds = perf_counter() - batch.began
-            return place, group
-
-        batch.mine = [loop.start(scored(place, request)) for place, request in zip(places, requests, strict=True)]
+        for place, request in zip(places, requests, strict=True):
+            batch.add(place, self._scored(request, parts, version))
         self._engine.submit(requests, sampling)
         return batch
 
     def finish(self, batch: Batch) -> list[Group]:
-        """Wait for a batch, and give every rank all of it. If it failed on one rank, all raise, and so all clean up."""
-        mine: dict[int, Group] = {}
-        try:
-            mine = self._wait_for(batch)
-        except RunError as error:
-            batch.error = error
-        by_place: dict[int, Group] = {}
-        for theirs, seconds, failure in ranks.gather((mine, batch.seconds, batch.error and str(batch.error))):
-            if failure:
-                raise RunError(failure) from batch.error
-            by_place |= theirs
-            batch.seconds = max(batch.seconds, seconds)
-        groups = [by_place[place] for place in sorted(by_place)]
+        """Wait for a batch, and give every rank all of it."""
+        groups = batch.wait()
         self._report.show_tracebacks(groups)
-        failures = [reply.failure for group in groups for reply in group.replies if reply.failure]
-        if len(failures) > batch.may_fail:
-            raise RunError(f"more than a quarter of {batch.replies} replies failed. The first: {failures[0]}")
+        batch.check(groups)
         if self._episodes:
             self._episodes.count_unsuccessful(groups)
         return groups
 
-    def _wait_for(self, batch: Batch) -> dict[int, Group]:
-        """This rank's groups by their places. An error ends the wait, and so do too many failures."""
-        groups, failures = {}, 0
-        for scored in as_completed(batch.mine):
-            place, group = scored.result()
-            groups[place] = group
-            failures += sum(bool(reply.failure) for reply in group.replies)
-            if failures > batch.may_fail:
-                break
-        return groups
-
-    async def _score(self, request: Request, parts: dict[str, float]) -> list[Reply]:
+    async def _scored(self, request: Request, parts: dict[str, float], version: int) -> Group:
         """One group, as soon as it is sampled, while the engine goes on with the others."""
         opts, episodes = self._opts, self._episodes
-        replies = await asyncio.shield(
-            asyncio.wrap_future(request.replies)
-        )  # the engine's future is not ours to cancel
+        replies = await asyncio.shield(asyncio.wrap_future(request.replies))  # the future is not ours to cancel
         if episodes:
             await self._scorer.score_group(request.prompt, replies, parts, episodes.environments(request))
             await episodes.end(request, replies)  # only now, since a reward may read an environment
@@ -216,17 +171,7 @@ class Rollout:
                 penalty = rewards.overlong(reply.length, opts.generate_max_len, opts.overlong_buffer_len)
                 reply.rewards["overlong"] = penalty
                 reply.reward += penalty
-        return replies
-
-    def _seeds(self, key: Any, rows: list[int]) -> list[int]:
-        """One for each row. A small source may stand in a batch twice, and then gets other replies the second time."""
-        seeds: list[int] = []
-        earlier: Counter[int] = Counter()
-        for row in rows:
-            name = (self._opts.seed, key, row, earlier[row]) if earlier[row] else (self._opts.seed, key, row)
-            seeds.append(int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=7).digest(), "big"))
-            earlier[row] += 1
-        return seeds
+        return Group(request.prompt, replies, version)
 
     def _decode(self, reply: Reply) -> None:
         """Special tokens stay in the text, since some models' <think> is one."""

@@ -41,9 +41,8 @@ class Sync:
         self.adapters[version] = adapter or (self._policy.snapshot() if lags else self._policy.adapter)
         while len(self.adapters) > self._opts.max_staleness + 1:
             del self.adapters[min(self.adapters)]
-        cost = self.send(self.adapters[version])
         self.version = version
-        return cost
+        return self.send(self.adapters[version])
 
     def before_training(self) -> None:
         """Take back whatever memory the engine can spare."""

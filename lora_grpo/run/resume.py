@@ -148,7 +148,7 @@ def check(resumed: Checkpoint, shape: dict[str, Any], train: Prompts, opts: Opti
 
 def _tell_changes(resumed: Checkpoint, opts: Options) -> None:
     now = launch(opts)
-    options = resumed.state.get("options") or _last_launch(opts)  # the first release's checkpoints hold none
+    options = resumed.state.get("options") or _last_launch(opts)  # some stored checkpoints hold none
     defaults = {option.name: option.default for option in fields(opts)}  # for those that are newer than the run
     changes = []
     for name, value in now["options"].items():
