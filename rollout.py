@@ -98,10 +98,12 @@ class Rollout:
     def _fill_queue(self, step: int, steps: int, version: int) -> None:
         """Start the batches of this step and of those that may be sampled ahead, unless they are on their way."""
         last = min(step + self._opts.max_staleness, steps)
+        # The short step that ends an epoch may lose as many replies as a full one, and any step may lose one.
+        full = min(self._opts.rollout_batch_size, len(self._prompts.indices)) * self._sampling.n
         for ahead in range(step + len(self._queue), last + 1):
             rows = self._owed.popleft() if self._owed else self._take(self._opts.rollout_batch_size)
             if rows:
-                self._queue.append(self._start_training(rows, ahead, version, spare=0))
+                self._queue.append(self._start_training(rows, ahead, version, spare=max(1, full // 4)))
 
     def _sample_in_place_of_ties(self, groups: list[Group], step: int, version: int) -> tuple[list[Group], float]:
         """DAPO's dynamic sampling: further groups until as many are untied as the step began with; and the seconds."""
