@@ -23,6 +23,7 @@ def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:
     if threading.current_thread().name == _NAME:
+        work.close()
         raise RuntimeError("the event loop cannot wait for itself: make this call with `await asyncio.to_thread(...)`")
     return start(work).result()
 

@@ -71,6 +71,7 @@ class OwnRewards:
         self, name: str, prompt: Prompt, batch: Sequence[Reply], environments: Sequence[Kept]
     ) -> list[Scores] | Failed:
         scorer, what = self._scorers[name], f"reward {name}"
+        call: tuple[Any, ...]  # a function of the host's, and its arguments
         if scorer.takes_groups:
             call = (conventions.as_in_trl, scorer.thing, *self._for_trl(prompt, batch, environments))
         elif "solution_str" in scorer.parameters:
