@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _NAME = "event loop"
+_one_loop = threading.Lock()  # a cache lets threads that come together each make their own
 _under_way: set[Future[Any]] = set()  # asyncio holds its tasks weakly
 
 
 def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
-    future = asyncio.run_coroutine_threadsafe(work, _loop())
+    with _one_loop:
+        future = asyncio.run_coroutine_threadsafe(work, _loop())
     _under_way.add(future)
     future.add_done_callback(_under_way.discard)
     return future
@@ -48,4 +50,5 @@ def _shut_down() -> None:
         run(_cancel_the_rest())
 
 
+os.register_at_fork(before=_one_loop.acquire, after_in_parent=_one_loop.release, after_in_child=_one_loop.release)
 os.register_at_fork(after_in_child=_loop.cache_clear)  # the thread stays behind

@@ -434,6 +434,20 @@ def test_calls_that_need_a_main_thread_run_side_by_side_and_end_with_the_run(tmp
     assert None not in hosts and not any(psutil.pid_exists(int(pid)) for pid in hosts)
 
 
+def test_threads_that_come_together_share_one_event_loop(tmp_path):
+    source = """
+        import asyncio, threading
+        from lora_grpo import loop
+        together = threading.Barrier(16)
+        async def its_loop(): return id(asyncio.get_running_loop())
+        def f(response, answer, row):
+            together.wait(60)
+            return loop.run(its_loop())
+    """
+    (which,) = set(totals(scored(own(tmp_path, source, "f"), "a" * 16)))
+    assert which
+
+
 def test_grading_on_the_event_loop_is_an_error_and_no_hang():
     async def grade():
         return accuracy(r"\boxed{\sqrt{8}}", r"2\sqrt{2}", {})
