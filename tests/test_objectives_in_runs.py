@@ -189,11 +189,14 @@ def test_cispo_keeps_the_gradient_that_ppo_clips_away(llama, tmp_path):
 
 def test_failed_replies_are_in_no_baseline_and_no_divisor(llama, tmp_path):
     (tmp_path / "flaky.py").write_text(
-        "import zlib\ndef score(response, answer, row):\n    return 1 / (zlib.crc32(response.encode()) % 7)\n"
+        "import itertools\n"
+        "calls = itertools.count(1)\n"
+        "def score(response, answer, row):\n"
+        "    return len(response) / (next(calls) % 5)\n"
     )
     out = run(llama, tmp_path, f"{ONE_GRADIENT} --rewards {tmp_path}/flaky.py:score --entropy_coef 0.5")
     failed = [reply for reply in replies(out, 1) if reply["reward"] is None]
-    assert failed and not any(reply["advantage"] for reply in failed)
+    assert len(failed) == 2 and not any(reply["advantage"] for reply in failed)
     write_lines(out / "trajectories/step1.jsonl", [reply for reply in replies(out, 1) if reply not in failed])
     assert_formula(llama, out)
 
