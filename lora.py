@@ -12,7 +12,7 @@ its parameter is (`...experts.down_proj`).
 import importlib.util
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,18 +112,10 @@ def _base_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
 
-def targets(model: Any, settings: Settings, allowed: Collection[str] | None = None) -> list[str]:
-    """Full names of the layers to adapt, among the linear layers and the experts in the language model's blocks.
-
-    `allowed` holds patterns of the caller's own, in place of that rule.
-    """
-    modules = dict(model.named_modules())
-    if allowed is None:
-        possible = [*linear(model), *experts(model)]
-    else:
-        usable = [*(name for name, module in modules.items() if isinstance(module, nn.Linear)), *experts(model)]
-        possible = [name for name in usable if any(_matches(pattern, name) for pattern in allowed)]
-    if not possible and allowed is None:
+def targets(model: Any, settings: Settings) -> list[str]:
+    """Full names of the layers to adapt, among the linear layers and the experts in the language model's blocks."""
+    modules, possible = dict(model.named_modules()), [*linear(model), *experts(model)]
+    if not possible:
         raise LoraError(
             f"this {model.config.model_type} model has no nn.Linear layer in its blocks, and other kinds, such as "
             "GPT-2's Conv1D, cannot be adapted here: choose another --pretrain"
@@ -133,7 +125,7 @@ def targets(model: Any, settings: Settings, allowed: Collection[str] | None = No
         found = _all_linear(modules, possible, settings) if pattern == "all-linear" else _named(pattern, possible)
         if not found:
             exists = any(_matches(pattern, name) for name in modules)
-            kinds = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".{*}.", name) for name in possible)) or "none"
+            kinds = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".{*}.", name) for name in possible))
             problem = "names a layer that cannot be adapted and synced" if exists else "matches no layer"
             raise LoraError(f"--target_modules {pattern} {problem}. Those that can be adapted: {kinds}")
         chosen.update(found)
@@ -209,19 +201,14 @@ def saved_config(model: Any, settings: Settings, names: Sequence[str]) -> Any:
 
 
 def inject(
-    model: Any,
-    settings: Settings,
-    *,
-    allowed: Collection[str] | None = None,
-    calibration: Sequence[Tensor] = (),
-    start: dict[str, Tensor] | None = None,
+    model: Any, settings: Settings, *, calibration: Sequence[Tensor] = (), start: dict[str, Tensor] | None = None
 ) -> Any:
     """`model` as a PEFT model with an fp32 adapter.
 
     EVA and CorDA run the model on `calibration`: token ids, each [1, tokens], with more tokens than
     the rank. `start` is the first adapter of an earlier run, and takes the place of initialising.
     """
-    names = targets(model, settings, allowed)
+    names = targets(model, settings)
     config = peft_config(settings, names)
     if start is not None and settings.init != "loftq":  # LoftQ must quantise the base again
         config = peft_config(Settings(settings.rank, settings.alpha, settings.dropout), names)

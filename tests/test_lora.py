@@ -31,9 +31,6 @@ def test_targets_that_cannot_be_are_refused_with_those_that_can(llama):
     for target, problem in [("proj", "matches no layer"), ("lm_head", "cannot be"), ("embed_tokens", "cannot be")]:
         with pytest.raises(LoraError, match=rf"{target} .*{problem}.*model.layers.{{\*}}.self_attn.q_proj"):
             lora.targets(plain, Settings(targets=["q_proj", target]))
-    assert len(lora.targets(plain, Settings(), allowed=["q_proj", "lm_head"])) == 3
-    with pytest.raises(LoraError, match="v_proj names a layer that cannot"):
-        lora.targets(plain, Settings(targets=["v_proj"]), allowed=["q_proj"])
 
 
 @pytest.mark.parametrize(
