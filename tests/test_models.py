@@ -183,6 +183,15 @@ def test_models_that_cannot_be_trained_are_refused_before_their_weights_load(lla
         run(gpt2, tmp_path / "run")
 
 
+def test_a_run_draws_no_progress_bar_and_leaves_those_of_its_caller_on(llama, tmp_path, capsys):
+    T.logging.enable_progress_bar()
+    capsys.readouterr()
+    run(llama, tmp_path, "--max_steps 1")
+    assert "Loading weights" not in capsys.readouterr().err
+    plain_model(llama)
+    assert "Loading weights" in capsys.readouterr().err
+
+
 def test_a_relative_base_is_saved_whole_and_an_adapter_is_no_model(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(llama.parent)
     saved = run(llama.name, tmp_path / "run", "--max_steps 1") / "final_ckpt"

@@ -39,11 +39,14 @@ class Base:
         return self.config.image_token_id if self.images else None
 
     def weights(self) -> Any:
-        """The model on the CPU."""
+        """The model on the CPU. Only a download shows a progress bar."""
+        hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
         try:
             return self._auto_class().from_pretrained(self.name, dtype=self.dtype, **self._attention()).eval()
         except OSError as error:
             raise RunError(f"cannot load the weights of {self.name}: {first_line(error)}") from error
+        finally:
+            transformers.logging.set_tqdm_hook(hook)
 
     def skeleton(self) -> Any:
         """The model with real buffers, but parameters that take no memory."""
@@ -64,7 +67,6 @@ class Base:
 
 def describe(opts: Options, flag: str = "--pretrain") -> Base:
     """The model that `opts.pretrain` names. `flag` is what the user called it."""
-    transformers.logging.disable_progress_bar()
     name = _located(opts.pretrain, flag)
     try:
         config = transformers.AutoConfig.from_pretrained(name)

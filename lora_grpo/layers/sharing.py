@@ -28,8 +28,6 @@ class _Reach(NamedTuple):
 
 def share(model: Any) -> None:
     """From here on, the model's decoder needs the argument `tree`."""
-    AttentionInterface.register(_SHARED, _attention)
-    AttentionMaskInterface.register(_SHARED, _reach)
     decoder = model.get_decoder()
     decoder.config._attn_implementation = _SHARED
     for module in decoder.modules():
@@ -60,3 +58,7 @@ def _attention(
         raise Unshareable(f"its attention takes an unknown argument, {unknown[0]}")
     rule = Rule(scaling or query.shape[-1] ** -0.5, mask.window, softcap, s_aux, mask.sees)
     return tree.attend(module.layer_idx, query, key, value, rule), None
+
+
+AttentionInterface.register(_SHARED, _attention)
+AttentionMaskInterface.register(_SHARED, _reach)
