@@ -23,7 +23,6 @@ from lora_grpo.layers.models import Base
 from lora_grpo.records import Group as Group
 from lora_grpo.records import Reply as Reply
 from lora_grpo.records import Request, Sampling
-from lora_grpo.run import hardware
 from options import Options
 
 
@@ -102,7 +101,7 @@ def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: lis
         return True
     if opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
         return False
-    if reason := hardware.why_not_sglang(base) or inexact or bad_adapter:
+    if reason := install.why_unavailable(base.config, base.dtype) or inexact or bad_adapter:
         if opts.engine_type == "sglang":
             raise RunError(f"{reason}. You can use --engine_type builtin instead.")
         notice(f"{reason}. The built-in engine samples instead.")

@@ -3,6 +3,7 @@
 import asyncio
 import http.server
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -253,7 +254,15 @@ def test_a_stall_with_no_server_left_stops_the_run(servers, llama, tmp_path, mon
         run(llama, tmp_path, f"{remote(servers[:1])} --max_staleness 0 --sync_method adapter")
 
 
-def test_threads_and_sockets_stay_bounded_with_8192_replies(servers, llama, tmp_path):
+@pytest.fixture
+def few_open_files():
+    own = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (400, own[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, own)
+
+
+def test_threads_and_sockets_stay_bounded_with_8192_replies(servers, llama, tmp_path, few_open_files):
     def sockets():
         port = int(servers[1].url.rpartition(":")[2])
         return sum(1 for link in psutil.Process().net_connections() if link.raddr and link.raddr.port == port)
@@ -268,6 +277,7 @@ def test_threads_and_sockets_stay_bounded_with_8192_replies(servers, llama, tmp_
         assert sockets() <= pool.MOST_IN_FLIGHT + 1  # and the health check's
         assert threading.active_count() <= threads
     assert all(request.replies.exception(0) for request in requests)  # closing leaves nobody waiting
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 400
 
 
 def test_a_sync_does_not_wait_for_a_server_that_is_shutting_down(servers, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""What this machine can do: whether SGLang can run, and which tuning flags have an effect."""
+"""What this machine can do: whether torch can use its GPU, and which tuning flags have an effect."""
 
 from __future__ import annotations
 
@@ -12,22 +12,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from lora_grpo import ranks
-from lora_grpo.engines.sglang import install
 from lora_grpo.errors import RunError, first_line, notice
-from lora_grpo.layers.models import Base
 
 if TYPE_CHECKING:
     from options import Options
 
 _AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
-
-
-def why_not_sglang(base: Base) -> str:
-    if _on_gpu() and torch.cuda.get_device_capability() < _AMPERE:
-        return "SGLang's GPU kernels take neither fp32 nor, on a GPU this old, bf16"
-    if _on_gpu() and base.dtype == torch.float32:
-        return "SGLang's GPU kernels do not take --dtype fp32"
-    return install.why_unavailable(base.config, _on_gpu())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpu_checks import inputs, machine, oracle, tiny
+from lora_grpo.engines.sglang import install
 
 _TASK = Path(__file__).with_name("task.py")
 _SMALL = (
@@ -38,7 +39,7 @@ class Check:
     slow: bool = False
 
     def why_skipped(self) -> str:
-        no_sglang = machine.why_no_sglang(self.family) if self.engine == "sglang" else ""
+        no_sglang = install.why_unusable(self.family) if self.engine == "sglang" else ""
         no_bf16 = machine.why_no_bf16() if self.dtype == "bf16" else ""
         return no_sglang or no_bf16 or (machine.why_one_rank() if self.ranks > 1 else "")
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import torch
 
-from lora_grpo.engines.sglang import install
 from lora_grpo.errors import RunError
 from lora_grpo.run import hardware
 
@@ -45,8 +44,3 @@ def why_one_rank() -> str:
 def why_no_bf16() -> str:
     lacks_it = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "this GPU has no bf16" if lacks_it else ""
-
-
-def why_no_sglang(family: str) -> str:
-    on_gpu = torch.cuda.is_available()
-    return install.why_unusable(on_gpu) or install.why_not_on_device(family, on_gpu)

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,27 +31,6 @@ _REFILL_STEPS = 8  # rows join no more often than this, since joining costs a pa
 # Rounding depends on which rows are decoded together. Waiting this long for the worlds' answers keeps that,
 # and so every bit, the same from run to run. Once an answer has been slower, nothing waits again.
 _GRACE_SECONDS = 0.5
-
-
-class Batch(Protocol):
-    """The caches of the rows that are being decoded. New rows go to the end, and all logits are [rows, vocabulary]."""
-
-    def most_rows(self, memory: int) -> int: ...
-
-    def join(self, numbers: Sequence[int]) -> Tensor:
-        """Add `sampling.n` rows for each of these prompts."""
-
-    def pause(self, row: int) -> Any:
-        """What `rejoin` needs once `keep` has dropped this row."""
-
-    def rejoin(self, paused: Sequence[Any], ids: Sequence[list[int]]) -> Tensor:
-        """Add the rows again, each after reading some more tokens."""
-
-    def keep(self, rows: list[int]) -> None:
-        """These rows stay, in this order. A row only ever moves into the place of one that leaves."""
-
-    def step(self, tokens: Tensor) -> Tensor:
-        """Each row reads one token."""
 
 
 @dataclass(eq=False)
@@ -80,7 +59,7 @@ class Decoding:
         prompts, episodes = [request.prompt for request in self._requests], any(r.worlds for r in requests)
         if base.why_plain:
             PlainPath(base).refuse_images(prompts)
-            self._batch: Batch = PlainBatch(model, prompts, sampling, episodes)
+            self._batch: PlainBatch | SharedBatch = PlainBatch(model, prompts, sampling, episodes)
         else:
             self._batch = SharedBatch(model, base, prompts, sampling)
         self._waiting = deque(range(len(requests)))

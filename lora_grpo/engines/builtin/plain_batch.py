@@ -30,7 +30,7 @@ class _Cohort:
 
 
 class PlainBatch:
-    """See `decoding.Batch`. Episodes do not keep in step, so each is a cohort of its own."""
+    """It has the methods of `SharedBatch`. Episodes do not keep in step, so each is a cohort of its own."""
 
     def __init__(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> None:
         self._model, self._prompts, self._n = model, prompts, sampling.n

@@ -27,7 +27,7 @@ _GROWTH = 64  # tokens by which the rows' own store grows
 
 
 class SharedBatch:
-    """See `decoding.Batch`. A paused reply is a computed segment that continues its prompt.
+    """The caches of the rows that are being decoded. New rows go to the end, and all logits are [rows, vocabulary].
 
     In `step`, the model's layers call `attend` and `recur` here, as they call a `Tree`'s in any other pass.
     """
@@ -44,7 +44,7 @@ class SharedBatch:
         self._lengths: list[int] = []  # tokens in each row's own store
         self._own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, dim]
         self._states: dict[int, State] = {}  # by layer: [rows, ...]
-        self._shelf = _Shelf([], self._common, self._device)
+        self._shelf: _Shelf  # made anew whenever rows join
         # Of the current step. For each row: its number, and its new token's index in its own store and in its text.
         self._rows = self._slot = self._place = torch.empty(0)
         self._width = 0  # the most tokens in any row's own store
@@ -63,6 +63,7 @@ class SharedBatch:
     # Rows come and go
 
     def join(self, numbers: Sequence[int]) -> Tensor:
+        """Add `sampling.n` rows for each of these prompts."""
         lasts = [self._waiting.pop(number) for number in numbers]
         logits = self._prefill(lasts)
         rows = [last for last in lasts for _ in range(self._sampling.n)]
@@ -70,6 +71,7 @@ class SharedBatch:
         return logits.repeat_interleave(self._sampling.n, 0)
 
     def pause(self, row: int) -> tuple[Segment, Segment]:
+        """What `rejoin` needs once `keep` has dropped this row: its prompt, and a computed segment after it."""
         prompt, length = self._prompts[row], self._lengths[row]
         own = Segment([0] * length, prompt, shift=prompt.shift)  # a computed segment's ids only give its length
         for layer, (keys, values) in self._own.items():
@@ -78,6 +80,7 @@ class SharedBatch:
         return prompt, own
 
     def rejoin(self, paused: Sequence[tuple[Segment, Segment]], ids: Sequence[list[int]]) -> Tensor:
+        """Add the rows again, each after reading some more tokens."""
         lasts = [Segment(unread, own) for (_, own), unread in zip(paused, ids, strict=True)]
         logits = self._prefill(lasts)
         self._add_rows([prompt for prompt, _ in paused], lasts)
@@ -118,10 +121,10 @@ class SharedBatch:
             new = [torch.stack(parts) for parts in zip(*(last.states[layer] for last in lasts), strict=True)]
             old_parts = self._states.get(layer, new)
             self._states[layer] = tuple(torch.cat([old[:before], x]) for old, x in zip(old_parts, new, strict=True))
-        self._shelf = _Shelf(list(dict.fromkeys(self._prompts)), self._common, self._device)
-        self._shelf.seat(self._prompts)
+        self._shelf = _Shelf(self._prompts, self._common, self._device)
 
     def keep(self, rows: list[int]) -> None:
+        """These rows stay, in this order. A row only ever moves into the place of one that leaves."""
         for row, old in enumerate(rows):
             if row != old:
                 for store in (x for kept in (self._own, self._states) for xs in kept.values() for x in xs):
@@ -186,15 +189,16 @@ class SharedBatch:
 class _Shelf:
     """The prompts' keys and values side by side, and each row's seat at its prompt."""
 
-    def __init__(self, prompts: list[Segment], common: Segment | None, device: torch.device) -> None:
-        start, self._device = common.end if common else 0, device
+    def __init__(self, rows: list[Segment], common: Segment | None, device: torch.device) -> None:
+        prompts, start, self._device = list(dict.fromkeys(rows)), common.end if common else 0, device
         self._numbers = {prompt: number for number, prompt in enumerate(prompts)}
-        self.width = max((prompt.end - start for prompt in prompts), default=0)
+        self.width = max(prompt.end - start for prompt in prompts)
         self.stores: dict[int, list[Tensor]] = {}  # by layer: [prompts, heads, tokens, dim]
-        for layer, examples in prompts[0].keys_values.items() if prompts else ():
+        for layer, examples in prompts[0].keys_values.items():
             self.stores[layer] = [x.new_zeros(len(prompts), len(x), self.width, x.shape[-1]) for x in examples]
             for number, prompt in enumerate(prompts):
                 _store(self.stores[layer], number, layer, prompt, start)
+        self.seat(rows)
 
     def seat(self, rows: list[Segment]) -> None:
         taken: Counter[Segment] = Counter()

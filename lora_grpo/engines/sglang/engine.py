@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_grpo import ranks
+from lora_grpo import loop, ranks
 from lora_grpo.adapters import PEFT_PREFIX, Adapter
 from lora_grpo.engines.sglang import handles, install, launch, naming
 from lora_grpo.engines.sglang.pool import Host, Job, Pool
@@ -85,12 +85,12 @@ class SglangEngine:
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
         for request in requests:
             job = Job(request, self._live)
-            self._pool.start(job, partial(self._turns.sample, job, sampling, self._turns.encoded_images(job)))
+            loop.start(self._pool.run(job, partial(self._turns.sample, job, sampling, self._turns.encoded_images(job))))
 
     # Weights
 
     def begin_update(self) -> None:
-        self._pool.drain()
+        loop.run(self._pool.drain())
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         with handles.shareable_memory():
@@ -130,11 +130,8 @@ class SglangEngine:
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank, "target_modules": kinds}
             tensors = {PEFT_PREFIX + key: half.to("cpu", copy=True, non_blocking=True) for key, half in adapter.items()}
             ranks.wait_for_device()
-            if self._remote:
-                text = handles.by_value(tensors)
-                self._pool.add_adapter(name, config, lambda: text)
-            else:
-                self._pool.add_adapter(name, config, lambda: handles.by_reference(tensors))
+            text = handles.by_value(tensors) if self._remote else ""  # a reference serves only one reader
+            loop.run(self._pool.add_adapter(name, (config, lambda: text or handles.by_reference(tensors))))
         self._live = name
         ranks.barrier()
 
@@ -154,7 +151,7 @@ class SglangEngine:
         self._pool.close()
 
     def _call(self, path: str, body: dict[str, Any]) -> None:
-        self._pool.call(path, body)
+        loop.run(self._pool.call(path, body))
         ranks.barrier()
 
 

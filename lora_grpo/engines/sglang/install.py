@@ -6,6 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from lora_grpo import ranks
 from lora_grpo.errors import notice
 
 VERSION = "1.0.1"
@@ -16,18 +19,15 @@ _GPU_ONLY = ("gpt_oss", "gemma4", "qwen3_5_moe")  # it has no pure-PyTorch path 
 _WITHOUT_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen3")  # its code for these ignores `sliding_window`
 
 
-def why_unusable(on_gpu: bool) -> str:
-    """Why no server could start here; empty if one could."""
+def why_unusable(model_type: str) -> str:
+    """Why no server could start here for this family; empty if one could."""
+    on_gpu = ranks.device().type == "cuda"
     spec = importlib.util.find_spec("sglang")
     if not (spec and spec.origin):
         return "SGLang is not installed (see docs/engines.md)"
     needed = _NEEDED + _NEEDED_ON_GPU if on_gpu else _NEEDED
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         return f"SGLang is installed without {', '.join(missing)} (see docs/engines.md)"
-    return ""
-
-
-def why_not_on_device(model_type: str, on_gpu: bool) -> str:
     if not on_gpu and model_type.startswith(_GPU_ONLY):
         return f"SGLang needs a GPU for {model_type}"
     return ""
@@ -48,16 +48,19 @@ def why_inexact(config: Any, longest: int, has_images: bool) -> str:
     return ""
 
 
-def why_unavailable(config: Any, on_gpu: bool) -> str:
-    """Why the installed SGLang cannot serve this model; empty if it can."""
-    if reason := why_unusable(on_gpu) or why_not_on_device(config.model_type, on_gpu):
+def why_unavailable(config: Any, dtype: torch.dtype) -> str:
+    """Why the installed SGLang cannot serve this model on this device; empty if it can."""
+    if ranks.device().type == "cuda":
+        if torch.cuda.get_device_capability() < (8, 0):
+            return "SGLang's GPU kernels take neither fp32 nor, on a GPU this old, bf16"
+        if dtype == torch.float32:
+            return "SGLang's GPU kernels do not take --dtype fp32"
+    if reason := why_unusable(config.model_type):
         return reason
-    spec = importlib.util.find_spec("sglang")
-    assert spec and spec.origin
-    package = Path(spec.origin).parent
+    spec: Any = importlib.util.find_spec("sglang")
     architecture = (config.architectures or [config.model_type])[0]
     entry = re.compile(rf"^EntryClass = [^=]*\b{architecture}\b", re.MULTILINE)
-    if not any(entry.search(file.read_text()) for file in package.glob("srt/models/**/*.py")):
+    if not any(entry.search(file.read_text()) for file in Path(spec.origin).parent.glob("srt/models/**/*.py")):
         return f"SGLang has no implementation of {architecture}"
     check_version(importlib.metadata.version("sglang"))
     return ""

@@ -1,8 +1,8 @@
 """The SGLang servers that one rank speaks to: which gets a group, which has which adapter, and which is down.
 
 A whole group goes to one server, which then has its prompt and its episodes in its cache. A server that
-fails or stalls is dropped, and the others redo the calls that it owed. The plain methods are for the
-trainer's thread, and hand over to the client's, where all state lives.
+fails or stalls is dropped, and the others redo the calls that it owed. All state lives on the
+event loop's thread; only `add` and `close` are for the trainer's.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ _QUIET_SECONDS = 15  # a busy server that is quiet this long is asked whether it
 _STALL_CHECKS = 3  # and has stalled if it fails that often in a row
 _SPEED_MEMORY = 0.7  # the share of a server's record that outlasts a sync, since speeds change
 _SLOW_NETWORK = 5e6  # bytes a second
+
+_Adapter = tuple[dict[str, Any], Callable[[], str]]  # its config, and a function that gives one shard's tensors
 
 
 @dataclass(eq=False)
@@ -58,39 +60,18 @@ class Job:
     host: Host | None = None
 
 
-@dataclass
-class _Adapter:
-    config: dict[str, Any]
-    payload: Callable[[], str]  # gives one shard's tensors
-
-
 class Pool:
     def __init__(self) -> None:
         self.hosts: list[Host] = []
         self._jobs: dict[Job, asyncio.Task[None]] = {}
         self._adapters: dict[str, _Adapter] = {}  # those in use
         self._watchers: list[Future[None]] = []
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def add(self, host: Host) -> None:
         self.hosts.append(host)
         self._watchers.append(loop.start(self._watch(host)))
         _allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
-
-    def start(self, job: Job, sample: Callable[[], Awaitable[list[Reply]]]) -> None:
-        """Run `sample`, which calls `generate`, and give its result to the job's request."""
-        loop.start(self._run(job, sample))
-
-    def drain(self) -> None:
-        """Wait for every group, with all of its episodes."""
-        loop.run(self._drain())
-
-    def call(self, path: str, body: dict[str, Any]) -> None:
-        """Make a call that every server must take."""
-        loop.run(self._call(path, body))
-
-    def add_adapter(self, name: str, config: dict[str, Any], payload: Callable[[], str]) -> None:
-        """Load it everywhere, and unload those that no group in flight names."""
-        loop.run(self._add_adapter(name, _Adapter(config, payload)))
 
     def close(self) -> None:
         """Leave a user's servers as they were, and stop our own."""
@@ -99,10 +80,12 @@ class Pool:
         loop.run(self._leave())
         for host in self.hosts:
             host.server.stop()
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
 
     # Sampling
 
-    async def _run(self, job: Job, sample: Callable[[], Awaitable[list[Reply]]]) -> None:
+    async def run(self, job: Job, sample: Callable[[], Awaitable[list[Reply]]]) -> None:
+        """Run `sample`, which calls `generate`, and give its result to the job's request."""
         self._jobs[job] = asyncio.current_task()  # type: ignore[assignment]
         try:
             job.request.replies.set_result(await sample())
@@ -162,7 +145,8 @@ class Pool:
         host.heard = now
         return answers
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
+        """Wait for every group, with all of its episodes."""
         while self._jobs:
             await asyncio.wait(self._jobs.values())
 
@@ -194,7 +178,7 @@ class Pool:
     async def _leave(self) -> None:
         for task in self._jobs.values():
             task.cancel()
-        await self._drain()
+        await self.drain()
         for host in self.hosts:
             if host.model and not host.down:
                 with suppress(ServerError):
@@ -202,14 +186,16 @@ class Pool:
 
     # Weights
 
-    async def _call(self, path: str, body: dict[str, Any]) -> None:
+    async def call(self, path: str, body: dict[str, Any]) -> None:
+        """Make a call that every server must take."""
         for host in self.hosts:
             async with host.server.lock:
                 if host.down:
                     raise host.down
                 await host.server.ask(path, body)
 
-    async def _add_adapter(self, name: str, adapter: _Adapter) -> None:
+    async def add_adapter(self, name: str, adapter: _Adapter) -> None:
+        """Load it everywhere, and unload those that no group in flight names."""
         in_use = {job.adapter for job in self._jobs}
         self._adapters = {old: known for old, known in self._adapters.items() if old in in_use} | {name: adapter}
         await asyncio.gather(*(self._switch(host, name) for host in self.hosts if not host.down))
@@ -231,9 +217,9 @@ class Pool:
         async with host.server.lock:
             if name in host.adapters:
                 return
-            adapter = self._adapters[name]
-            shards = [adapter.payload() for _ in range(host.shards)]
-            body = {"lora_name": name, "config_dict": adapter.config, "serialized_named_tensors": shards}
+            config, payload = self._adapters[name]
+            shards = [payload() for _ in range(host.shards)]
+            body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": shards}
             patience = 60 + len(self.hosts) * sum(map(len, shards)) / _SLOW_NETWORK
             try:
                 await host.server.ask("/load_lora_adapter_from_tensors", body, patience)

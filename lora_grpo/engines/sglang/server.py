@@ -70,7 +70,7 @@ class Server:
             await asyncio.wait([request], timeout=_KNOCK_SECONDS)
 
     def call(self, path: str, body: Any = None, timeout: float | None = _CALL_SECONDS) -> Any:
-        """`ask`, from any thread but the client's own."""
+        """`ask`, from any thread but the event loop's."""
         return loop.run(self.ask(path, body, timeout))
 
     async def healthy(self) -> bool:

@@ -25,7 +25,7 @@ class Turns:
         self._warned = False
 
     def encoded_images(self, job: Job) -> list[str]:
-        """As the trainer sees them. This is slow, so it is not for the client's thread."""
+        """As the trainer sees them. This is slow, so it is not for the event loop's thread."""
         encoded = []
         for source in job.request.prompt.images:
             assert self._base.images
