@@ -12,37 +12,23 @@ import train_colocate
 from lora_grpo import ranks
 from lora_grpo.engines.sglang import engine as sglang_engine
 from lora_grpo.engines.sglang import naming
-from lora_grpo.engines.sglang.process import OwnServer
 from lora_grpo.errors import RunError
 from options import Options
+from scripts.gpu_checks.worker import SharedServer
 
-servers, real_free = [], ranks.free_gpu_cache
+real_free = ranks.free_gpu_cache
 calls, loaded, later_turns = [], [], []  # what the current job did
 
 
-class Shared(OwnServer):
+class Recorded(SharedServer):
     async def ask(self, path, body=None, timeout=600):
         answer = await super().ask(path, body, timeout)
         calls.append(" ".join([path, *(body or {}).get("tags", [])]))
-        if path == "/release_memory_occupation":  # a CPU frees nothing, so lose the weights on purpose
-            await super().ask("/weights_checker", {"action": "reset_tensors"})
         if path == "/load_lora_adapter_from_tensors":
             loaded.append(len(answer["loaded_adapters"]))
         if path == "/generate" and body["sampling_params"]["n"] == 1:
             later_turns.append({"ids": body["input_ids"], "cached": answer["meta_info"]["cached_tokens"]})
         return answer
-
-    def wait_until_ready(self):
-        if not servers:
-            super().wait_until_ready()
-            servers.append(self)
-
-    def stop(self):
-        pass
-
-
-def shared(*args):
-    return servers[0] if servers else Shared(*args)
 
 
 def renamed(old, new):
@@ -58,7 +44,7 @@ FAULTS = {
     "no_tower": renamed("merger", "joiner"),
 }
 faulthandler.enable()
-sglang_engine.OwnServer = shared
+sglang_engine.OwnServer = Recorded.get
 ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():

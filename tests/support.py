@@ -1,15 +1,13 @@
-"""Ways to run the recipe, and the oracle: plain transformers and PEFT, one reply at a time."""
+"""Ways to run the recipe, and to compare a run with the oracle in scripts/gpu_checks/plain.py."""
 
 import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-import peft
 import torch
-import transformers
+from gpu_checks import plain
 from safetensors.torch import load_file
 
 import train_colocate
@@ -25,6 +23,7 @@ SMALL = (
 )
 # One update from a non-zero B, unclipped: Adam's first moment is then a tenth of the raw gradient.
 ONE_GRADIENT = "--max_steps 1 --init_lora_weights false --max_norm 1e9 --temperature 0.7"
+lines, plain_model, plain_logprobs, plain_distributions = plain.lines, plain.model, plain.logprobs, plain.distributions
 
 
 def flags(model, out, more=""):
@@ -66,10 +65,6 @@ def selected(request, parameter):
     return list(dict.fromkeys(item.callspec.params[parameter] for item in items if parameter in item.callspec.params))
 
 
-def lines(file):
-    return [json.loads(line) for line in Path(file).read_text().splitlines()]
-
-
 def write_lines(file, rows):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -97,39 +92,6 @@ def assert_close(found, wanted, relative=1e-4):
     assert found.keys() == wanted.keys() and wanted
     for name in wanted:
         assert (found[name] - wanted[name]).norm() <= relative * wanted[name].norm(), name
-
-
-def plain_model(model, checkpoint=None):
-    sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    base = auto.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
-    return (peft.PeftModel.from_pretrained(base, checkpoint, is_trainable=True) if checkpoint else base).eval()
-
-
-def plain_logprobs(model, reply, temperature=1.0, pixels=None):
-    whole = plain_distributions(model, reply, temperature, pixels)
-    return whole.gather(1, torch.tensor(reply["response_ids"])[:, None])[:, 0]
-
-
-def plain_distributions(model, reply, temperature=1.0, pixels=None):
-    """Log-probs of the whole vocabulary before each token of the reply. `pixels` is the processor's output."""
-    ids, start = torch.tensor([reply["prompt_ids"] + reply["response_ids"]]), len(reply["prompt_ids"])
-    inputs = dict(pixels or {}) | {"input_ids": ids.clone(), "attention_mask": torch.ones_like(ids)}
-    if pixels:
-        assert pixels["input_ids"][0].tolist() == reply["prompt_ids"]
-        inputs["input_ids"][0, start:] = 0  # transformers would take a sampled image token for a slot
-    for types in {"mm_token_type_ids", "token_type_ids"} & inputs.keys():
-        inputs[types] = torch.nn.functional.pad(inputs[types], (0, ids.shape[1] - start))
-
-    def with_the_reply(embedding, given):
-        return torch.cat([given[0][:, :start], ids[:, start:]], 1)
-
-    with ExitStack() as hooks:  # Gemma 4 looks a token up twice
-        for embedding in (module for module in model.get_decoder().modules() if hasattr(module, "num_embeddings")):
-            if embedding.num_embeddings == model.get_input_embeddings().num_embeddings:
-                hooks.enter_context(embedding.register_forward_pre_hook(with_the_reply))
-        logits = model(**inputs).logits[0, start - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
 
 
 @torch.no_grad()
@@ -165,14 +127,7 @@ def assert_plain_gradient(model, out, pixels=lambda reply: None, per_reply=False
     """A ONE_GRADIENT run has the log-probs and the gradient of the textbook loss."""
     policy, found = plain_model(model, out / "final_ckpt"), replies(out, 1)
     weights = at_start(policy, out)
-    for reply in found:
-        group = torch.tensor(
-            [other["reward"] for other in found if other["prompt_index"] == reply["prompt_index"]]
-        ).double()
-        advantage = (reply["reward"] - group.mean()) / (group.std() + 1e-6) if group.std() > 0 else 0.0
-        logp = plain_logprobs(policy, reply, 0.7, pixels(reply))
-        torch.testing.assert_close(torch.tensor(reply["logprobs"]), logp.detach(), rtol=1e-4, atol=1e-5)
-        tokens = len(logp) * len(found) if per_reply else sum(len(other["logprobs"]) for other in found)
-        (-advantage * logp.sum() / tokens).backward()
+    logp = plain.textbook_backward(found, lambda r: plain_logprobs(policy, r, 0.7, pixels(r)), per_reply=per_reply)
+    torch.testing.assert_close(plain.reported(found), logp, rtol=1e-4, atol=1e-5)
     assert_close({n: 10 * t for n, t in stored(out, "exp_avg").items()}, {n: w.grad for n, w in weights.items()})
     assert metrics(out)[-1]["sync/logprob_gap"] < 1e-4

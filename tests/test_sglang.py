@@ -20,6 +20,7 @@ from support import (
     plain_model,
     replies,
     run,
+    selected,
 )
 from test_vision import picture_task, processor_output
 from worlds import THREE_TURNS, assert_plain_episodes
@@ -50,9 +51,13 @@ JOBS = {
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory, llama):
-    out = tmp_path_factory.mktemp("sglang")
-    jobs = {name: flags(llama, out / name.split()[0], f"--engine_type sglang {more}") for name, more in JOBS.items()}
+def out(request, tmp_path_factory, llama):
+    out, wanted = tmp_path_factory.mktemp("sglang"), set(selected(request, "name"))
+    if wanted & {"peft_names", "no_o_proj"}:
+        wanted.add("restore")
+    jobs = {} if "adapter" in wanted else {"lora_on": "--sync_method adapter --max_staleness 1 --max_steps 1"}
+    jobs |= {name: more for name, more in JOBS.items() if name.split()[0] in wanted}
+    jobs = {name: flags(llama, out / name.split()[0], f"--engine_type sglang {more}") for name, more in jobs.items()}
     on_two_ranks(out, jobs, "sglang_runs.py")
     return out
 
@@ -67,30 +72,32 @@ def test_the_engine_has_the_log_probs_of_the_saved_adapter(out, llama, name):
     assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 25, 50] if name == "adapter" else None)
 
 
-def test_episodes_on_two_ranks_match_plain_peft_and_go_on_from_the_cache(out, llama):
-    assert not seen(out / "episodes")["error"]
-    assert_plain_episodes(llama, out / "episodes")
-    turns = seen(out / "episodes")["later_turns"]
+@pytest.mark.parametrize("name", ["episodes"])
+def test_episodes_on_two_ranks_match_plain_peft_and_go_on_from_the_cache(out, llama, name):
+    assert not seen(out / name)["error"]
+    assert_plain_episodes(llama, out / name)
+    turns = seen(out / name)["later_turns"]
     assert len(turns) > 4
     for turn in turns:
         length = len(turn["ids"])
         episode = next(
-            r for r in replies(out / "episodes", 1) if (r["prompt_ids"] + r["response_ids"])[:length] == turn["ids"]
+            r for r in replies(out / name, 1) if (r["prompt_ids"] + r["response_ids"])[:length] == turn["ids"]
         )
         mask = episode["mask"][: length - len(episode["prompt_ids"])]
         answer_length = mask[::-1].index(1)
         assert turn["cached"] >= length - answer_length - 1  # the last sampled token had not been read yet
 
 
-def test_fifty_adapter_syncs_keep_few_adapters_loaded(out):
-    loaded = seen(out / "adapter")["loaded"]
+@pytest.mark.parametrize("name", ["adapter"])
+def test_fifty_adapter_syncs_keep_few_adapters_loaded(out, name):
+    loaded = seen(out / name)["loaded"]
     assert len(loaded) > 50 and max(loaded) <= 3
-    assert {row["rollout/staleness"] for row in metrics(out / "adapter")} == {0, 1}
+    assert {row["rollout/staleness"] for row in metrics(out / name)} == {0, 1}
 
 
-@pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
-def test_waking_goes_cache_then_weights_then_sync_then_kv(out, method):
-    calls = seen(out / f"sleep_{method}")["calls"]
+@pytest.mark.parametrize("name", ["sleep_merged", "sleep_adapter", "sleep_checkpoint"])
+def test_waking_goes_cache_then_weights_then_sync_then_kv(out, name):
+    calls = seen(out / name)["calls"]
     last = calls[len(calls) - calls[::-1].index("/release_memory_occupation kv_cache weights") :]
     assert last[:2] == ["free and meet", "/resume_memory_occupation weights"]
     assert last[-2:] == ["free and meet", "/resume_memory_occupation kv_cache"]

@@ -25,6 +25,16 @@ from options import Options
 class SharedServer(OwnServer):
     """It ends with this process."""
 
+    _running: "SharedServer | None" = None
+
+    @classmethod
+    def get(cls, *args: Any) -> "SharedServer":
+        """In place of `OwnServer(...)`. Only the first call starts one."""
+        if not cls._running:
+            cls._running = cls(*args)
+            OwnServer.wait_until_ready(cls._running)
+        return cls._running
+
     async def ask(self, path: str, *args: Any, **kwargs: Any) -> Any:
         answer = await super().ask(path, *args, **kwargs)
         if path == "/release_memory_occupation" and ranks.device().type == "cpu":
@@ -32,9 +42,7 @@ class SharedServer(OwnServer):
         return answer
 
     def wait_until_ready(self) -> None:
-        if not getattr(self, "ready", False):  # later it may be serving under another name
-            super().wait_until_ready()
-            self.ready = True
+        pass  # `get` has waited; by now it may be serving under another name
 
     def stop(self) -> None:
         pass
@@ -43,13 +51,7 @@ class SharedServer(OwnServer):
 def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
-    servers: list[SharedServer] = []
     flags, why_not = launch.flags, proof.why_not
-
-    def shared_server(*args: Any) -> SharedServer:
-        if not servers:
-            servers.append(SharedServer(*args))
-        return servers[0]
 
     def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
         return flags(base, layers, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
@@ -61,7 +63,7 @@ def main(jobs: Path) -> None:
         return ""
 
     with (
-        patch.object(sglang_engine, "OwnServer", shared_server),
+        patch.object(sglang_engine, "OwnServer", SharedServer.get),
         patch.object(launch, "flags", flags_for_every_run),
         patch.object(proof, "why_not", shared_path_or_stop),
     ):
