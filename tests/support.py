@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from gpu_checks import plain
 from safetensors.torch import load_file
@@ -63,6 +64,12 @@ def selected(request, parameter):
     """The values of `parameter` among the selected tests of the requesting module, in order and each once."""
     items = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     return list(dict.fromkeys(item.callspec.params[parameter] for item in items if parameter in item.callspec.params))
+
+
+def slow_but(quick, cases):
+    """Cases for `parametrize`, of which only those in `quick` belong to the quick tier."""
+    marked = [(case, () if case in quick else pytest.mark.slow) for case in cases]
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=marks) for case, marks in marked]
 
 
 def write_lines(file, rows):

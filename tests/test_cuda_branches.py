@@ -15,7 +15,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import ONE_GRADIENT, assert_plain_gradient, flags, run
+from support import ONE_GRADIENT, assert_plain_gradient, flags, run, slow_but
 from test_vision import picture_task, processor_output
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -86,8 +86,11 @@ def moved(model, device):
 @pytest.mark.parametrize("device", ["cuda:0", "meta"], indirect=True)
 @pytest.mark.parametrize(
     ("family", "dtype", "kernel"),
-    [("qwen2", "bf16", True), ("sliding", "bf16", True), ("qwen3_5_moe", "bf16", True), ("gemma4", "bf16", True)]
-    + [("qwen2", "fp32", False), ("gpt_oss", "bf16", False), ("gemma2", "bf16", False)],
+    slow_but(
+        [("qwen2", "bf16", True)],
+        [("qwen2", "bf16", True), ("sliding", "bf16", True), ("qwen3_5_moe", "bf16", True), ("gemma4", "bf16", True)]
+        + [("qwen2", "fp32", False), ("gpt_oss", "bf16", False), ("gemma2", "bf16", False)],
+    ),
 )
 def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device, family, dtype, kernel):
     opts = Options(pretrain=str(model(family)), dtype=dtype)
@@ -195,6 +198,7 @@ def as_on_a_gpu(monkeypatch, flash):
     monkeypatch.setattr(attention, "flash", flash_as_documented)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flash"),
     [("qwen2_5_vl", True), ("sliding", True), ("gemma3", False), ("gpt_oss", False), ("gemma2", False)],
@@ -208,7 +212,7 @@ def test_the_gpus_layouts_give_the_plain_gradient(model, family, flash, tmp_path
 
 @pytest.mark.parametrize("window", [None, 9])
 @pytest.mark.parametrize("way", ["flash", "masks", "cap and sinks", "images"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_but([0], range(3)))
 def test_segments_that_share_a_copy_of_their_keys_see_only_their_own_lineage(monkeypatch, seed, way, window):
     draw = random.Random(seed)
     torch.manual_seed(seed)

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import ROOT, metrics, plain_model, replies, run, worst_gap
+from support import ROOT, metrics, plain_model, replies, run, slow_but, worst_gap
 
 import lora
 from lora import LoraError, Settings
@@ -59,7 +59,7 @@ print(lora.summary(model))
     assert "rank 4, alpha 8" in printed and f"1,024 trainable of {total:,} in total; 1,024 are LoRA's" in printed
 
 
-@pytest.mark.parametrize("init", ["pissa", "olora", "corda", "eva", "orthogonal"])
+@pytest.mark.parametrize("init", slow_but(["pissa"], ["pissa", "olora", "corda", "eva", "orthogonal"]))
 def test_an_initialisation_starts_at_the_base_model_and_serves_as_an_adapter(llama, tmp_path, init):
     out = run(llama, tmp_path, f"--init_lora_weights {init} --sync_method adapter --max_steps 2")
     assert worst_gap(plain_model(llama), replies(out, 1)) < 1e-4

@@ -17,6 +17,7 @@ from support import (
     plain_model,
     replies,
     run,
+    slow_but,
     write_lines,
 )
 from test_vision import picture_task
@@ -24,6 +25,8 @@ from test_vision import picture_task
 import lora
 from lora_grpo.errors import RunError
 from lora_grpo.layers import proof, tree
+
+FAMILIES = [*tiny.TEXT_FAMILIES, "qwen3_5", "qwen3_5_moe", "gemma4"]
 
 
 def long_beginnings(folder):
@@ -37,7 +40,7 @@ def long_beginnings(folder):
     return write_lines(folder / "common.jsonl", [{"question": common + question} for question in questions])
 
 
-@pytest.mark.parametrize("family", [*tiny.TEXT_FAMILIES, "qwen3_5", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("family", slow_but(["llama", "gemma2", "qwen3_moe", "lfm2", "qwen3_5"], FAMILIES))
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys):
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)}")
     assert ("plain path" in capsys.readouterr().out) == (family == "lfm2")
@@ -45,7 +48,7 @@ def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys
     assert len({len(reply["logprobs"]) for reply in replies(out, 1)}) > 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", slow_but(["gpt_oss"], ["llama", "gemma3_text", "gpt_oss"]))
 def test_attention_in_bands_of_queries_is_exact(model, family, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tree, "_BAND", 3)
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)}")
@@ -69,6 +72,7 @@ STRANGERS = {  # the source names none of these
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRANGERS)
 def test_an_unknown_family_is_exact_and_shares_if_it_is_ordinary(name, tmp_path, capsys):
     config, reason = STRANGERS[name]
@@ -79,6 +83,7 @@ def test_an_unknown_family_is_exact_and_shares_if_it_is_ordinary(name, tmp_path,
     assert_plain_gradient(folder, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe", "gpt_oss", "lfm2"])
 def test_gradient_checkpointing_is_exact_for_unusual_blocks(model, family, tmp_path):
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --gradient_checkpointing")
@@ -130,6 +135,7 @@ def test_the_proof_finds_what_a_familiar_name_would_hide(llama, change, reason, 
     assert proof.why_not(unchanged, unchanged.model.layers, torch.device("cpu")) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
 def test_experts_reach_the_engine(model, family, method, tmp_path):
@@ -137,6 +143,7 @@ def test_experts_reach_the_engine(model, family, method, tmp_path):
     assert_sampled_by_checkpoints(model(family), out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
 def test_experts_resume_export_and_warm_start(model, family, tmp_path, capsys):
     whole = run(model(family), tmp_path / "whole", "--max_steps 2")
@@ -153,11 +160,13 @@ def test_experts_resume_export_and_warm_start(model, family, tmp_path, capsys):
     torch.testing.assert_close(plain_model(out / "merged")(ids).logits, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_shared_expert_alone_is_what_plain_peft_loads(model, tmp_path):
     out = run(model("qwen2_moe"), tmp_path, f"{ONE_GRADIENT} --target_modules gate_proj up_proj down_proj")
     assert_plain_gradient(model("qwen2_moe"), out)
 
 
+@pytest.mark.slow
 def test_dropout_leaves_the_experts_out_and_says_so(model, tmp_path, capsys):
     run(model("qwen3_moe"), tmp_path / "all", "--lora_dropout 0.1 --max_steps 1")
     assert "not the routed experts" in capsys.readouterr().out
@@ -165,6 +174,7 @@ def test_dropout_leaves_the_experts_out_and_says_so(model, tmp_path, capsys):
         run(model("qwen3_moe"), tmp_path / "named", "--lora_dropout 0.1 --target_modules experts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
 def test_bf16_may_pick_other_experts_without_an_alarm(model, family, tmp_path, capsys):
     out = run(model(family), tmp_path, "--bf16 --sync_method adapter")
@@ -192,6 +202,7 @@ def test_a_run_draws_no_progress_bar_and_leaves_those_of_its_caller_on(llama, tm
     assert "Loading weights" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_relative_base_is_saved_whole_and_an_adapter_is_no_model(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(llama.parent)
     saved = run(llama.name, tmp_path / "run", "--max_steps 1") / "final_ckpt"
@@ -202,6 +213,7 @@ def test_a_relative_base_is_saved_whole_and_an_adapter_is_no_model(llama, tmp_pa
         run(shutil.copytree(llama, saved, dirs_exist_ok=True), tmp_path / "next")
 
 
+@pytest.mark.slow
 def test_a_vision_model_that_fails_the_proof_trains_on_text_and_refuses_images(model, tmp_path, monkeypatch):
     monkeypatch.setattr(proof, "_TOLERANCE", -1)
     assert_plain_gradient(model("qwen3_5"), run(model("qwen3_5"), tmp_path / "text", ONE_GRADIENT))
