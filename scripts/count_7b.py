@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock, patch
+from unittest.mock import AsyncMock, Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -145,7 +145,7 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
 
 
 def _as_sglang_does(halves: Adapter, scale: float) -> None:
-    SglangEngine.load_adapter(Mock(), halves, scale)  # with the copies off the device, and no server
+    SglangEngine.load_adapter(Mock(_pool=AsyncMock()), halves, scale)  # with the copies off the device, and no server
 
 
 def _groups(opts: Options) -> list[Group]:
