@@ -16,22 +16,23 @@ import tomllib
 import datasets
 import pytest
 from PIL import Image
-from support import ROOT, flags, metrics, replies, run, torchrun, write_lines
+from support import ROOT, adapter, assert_close, flags, metrics, replies, run, torchrun, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_colocate
 from lora_grpo.errors import RunError
-from lora_grpo.run import log as recording
+from lora_grpo.run import lock
 from options import Options
 
 NAMES = [f"--{option.name}" for option in dataclasses.fields(Options)]
 
 
-def test_help_lists_every_flag_without_importing_torch():
+def test_help_lists_every_flag_and_imports_nothing_heavy():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", ROOT / "train_colocate.py", "--help"], capture_output=True, text=True
     )
-    assert result.returncode == 0 and all(name in result.stdout for name in NAMES) and "torch" not in result.stderr
+    assert result.returncode == 0 and all(name in result.stdout for name in NAMES)
+    assert not re.findall(r"\| +(torch|transformers|datasets|numpy|PIL|yaml|chardet|psutil)$", result.stderr, re.M)
 
 
 def test_the_wheel_holds_every_module():
@@ -76,6 +77,7 @@ def launcher(model, out, more, ranks=2):
     return {"args": command, "env": os.environ | {"GPUS_PER_NODE": str(ranks), "PATH": path}, "text": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("more", "cause"), [("--n_samples_per_prompt 1", "at least 2"), ("--prompt_data /no", "/no")])
 def test_two_ranks_give_one_message_and_it_comes_last(llama, tmp_path, more, cause):
     result = subprocess.run(**launcher(llama, tmp_path, more), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -83,6 +85,7 @@ def test_two_ranks_give_one_message_and_it_comes_last(llama, tmp_path, more, cau
     assert re.fullmatch(f"error: .*{cause}.*", result.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_launcher_reaches_the_ranks(tmp_path):
     (tmp_path / "rank.py").write_text(
         "import os, signal, sys\n"
@@ -102,14 +105,14 @@ def test_a_signal_to_a_launcher_reaches_the_ranks(tmp_path):
 
 def test_a_second_run_cannot_train_in_the_same_folder(llama, tmp_path):
     run(llama, tmp_path, "--max_steps 1")
-    with recording.claim(tmp_path), pytest.raises(RunError, match="another run is training"):
+    with lock.claim(tmp_path), pytest.raises(RunError, match="another run is training"):
         run(llama, tmp_path, "--load_checkpoint")
 
 
 def test_a_run_writes_what_the_docs_promise(llama, tmp_path):
     out = run(llama, tmp_path, "--use_kl_loss --eval_steps 2 --max_eval_samples 3")
     tags = {
-        "rollout": "reward reward_std reward_score response_len truncated tied_groups staleness",
+        "rollout": "reward reward_std reward_score reward_failures response_len truncated tied_groups staleness",
         "actor": "loss grad_norm lr entropy clip_frac kl",
         "sync": "logprob_gap kept bytes",
         "time": "step rollout train sync wait",
@@ -127,6 +130,7 @@ def test_a_run_writes_what_the_docs_promise(llama, tmp_path):
     assert "user: What is" in shown and all(line.startswith("    ") for line in shown.splitlines())
 
 
+@pytest.mark.slow
 def test_a_lightrft_launch_line_runs_and_its_wandb_key_stays_secret(model, tmp_path):
     Image.new("RGB", (60, 90), "red").save(png := io.BytesIO(), "PNG")
     row = {
@@ -301,6 +305,13 @@ def test_a_runs_options_repeat_it_and_are_inherited(llama, tmp_path, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_a_resume_that_forgets_its_flags_goes_on_as_the_run_was(llama, tmp_path):
+    more = "--seed 3 --use_gspo --use_kl_loss --reply_prefix So --temperature 0.8"
+    whole, part = (run(llama, tmp_path / str(steps), f"{more} --max_steps {steps}") for steps in (2, 1))
+    train_colocate.main(Options.parse(f"--save_path {part} --load_checkpoint --max_steps 2".split()))
+    assert_close(adapter(part), adapter(whole), 0)
+
+
 def as_a_user(folder, *command):
     """Run in a folder whose files have our modules' names, with ours behind it on the path, as when installed."""
     for module in ROOT.glob("*.py"):
@@ -315,6 +326,7 @@ def migration(model):
     return [block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)) for block in blocks("migrating.md")]
 
 
+@pytest.mark.slow
 def test_the_trl_script_of_the_docs_runs_in_trl_and_here(llama, tmp_path):
     rewards, theirs, ours = migration(llama)[:3]
     rows = [
@@ -329,6 +341,7 @@ def test_the_trl_script_of_the_docs_runs_in_trl_and_here(llama, tmp_path):
     assert [row["step"] for row in logged] == [1, 2] and logged[0]["rollout/reward_digits_reward"] > 0
 
 
+@pytest.mark.slow
 def test_the_verl_line_of_the_docs_is_translated_and_runs(llama, tmp_path):
     score, theirs, ours = migration(llama)[3:]
     with pytest.raises(RunError) as refused:

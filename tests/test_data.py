@@ -15,7 +15,7 @@ from support import metrics, run, write_lines
 
 from lora_grpo.arithmetic import arithmetic
 from lora_grpo.data import datafiles, prompts
-from lora_grpo.data.order import Order
+from lora_grpo.data.order import Order, repeated
 from lora_grpo.errors import RunError
 from lora_grpo.layers.vision import Images
 from options import Options
@@ -104,6 +104,8 @@ def test_a_table_in_a_cell_is_no_header(load, tmp_path, table):
         ("a.jsonl", r'{"question": "2 \times 3?", "answer": 6}', r"line 1: the backslash of \\times .* \\\\times"),
         ("a.jsonl", r'{"question": "Is $1 \neq 2$?", "answer": "yes"}', r"backslash of \\neq"),
         ("a.jsonl", r'{"question": "Half?", "answer": "\frac{1}{2}"}', r"backslash of \\frac"),
+        ("a.jsonl", r'{"question": "Half?", "answer": "So \\boxed{\frac{1}{2}}"}', r"backslash of \\frac"),
+        ("a.jsonl", r'{"question": "Half?", "answer": "So \boxed{2}"}', r"backslash of \\boxed"),
         ("a.jsonl", r'{"question": "Half?", "answer": ["0.5", "\frac12"]}', r"backslash of \\frac"),
         ("a.jsonl", r'{"question": "\sqrt{4}?", "answer": 2}', "not valid JSON .* each backslash"),
     ],
@@ -127,6 +129,8 @@ def test_rows_that_only_look_misread_stay_as_they_are(load, tmp_path):
     train, _ = load(tmp_path / "d.csv")
     assert [tuple(train[index].row.values()) for index in train.indices] == pairs
     assert load(write_lines(tmp_path / "d.jsonl", [{"question": "Which?", "answer": "(5)"}]))[0][0].answer == "(5)"
+    worked = write_lines(tmp_path / "w.jsonl", [{"question": "Twice 3?", "solution": "2 \times 3 is \\boxed{6}."}])
+    assert load(worked)[0][0].answer == "6"
     words = write_lines(tmp_path / "words.jsonl", [{"question": "Guess.", "answer": "proof"}])
     assert load(words, rewards=("mine.py:score",))[0][0].answer == "proof"
 
@@ -294,14 +298,13 @@ def test_fewer_prompts_than_a_batch_train_without_an_evaluation_split(llama, tmp
 
 
 def test_the_built_in_task_never_trains_on_a_held_out_problem():
-    train, test = ({row["question"] for row in arithmetic(split).rows} for split in ("train", "test"))
+    train, test = ({row["question"] for row in arithmetic(split)} for split in ("train", "test"))
     assert len(test) >= 100 and not train & test
 
 
 @given(st.integers(1, 30), st.integers(1, 9))
 def test_each_pass_takes_every_row_once_from_any_position(rows, batch):
-    taken, position = [], 0
-    while (order := Order(list(range(rows)), 2, 0, True, position)).has_more():
-        taken += order.take(batch)
-        position = order.position
+    taken = []
+    while more := Order(repeated(list(range(rows)), 0, True), rows, 2, len(taken)).take(batch):
+        taken += more
     assert sorted(taken[:rows]) == sorted(taken[rows:]) == list(range(rows))

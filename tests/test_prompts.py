@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,9 +21,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, adapter, assert_close, replies, run, write_lines
 
-from lora_grpo.data import limits, prompts
-from lora_grpo.data import prose as golds
-from lora_grpo.data.order import Mixture, Order
+from lora_grpo import loop
+from lora_grpo.data import limits, prompts, prose
+from lora_grpo.data.order import Order, mixed, repeated
 from lora_grpo.errors import RunError
 from lora_grpo.layers.vision import Images
 from lora_grpo.records import Reply
@@ -114,16 +115,16 @@ def test_alpacas_input_is_kept_when_the_instruction_is_named(first):
 
 
 def test_prose_golds_stop_a_run_that_has_only_accuracy(load, capsys):
-    prose = {"question": "Q", "solution": WORKING}
+    worked = {"question": "Q", "solution": WORKING}
     short = [
         {"question": "Q", "solution": gold} for gold in ("United States of America", "ant bee cat dog eel fox gnu hen")
     ]
     with pytest.raises(RunError, match="2 of 3 sampled gold answers of d are prose.*line 1.*--label_key.*--rewards"):
-        golds.check(load([prose, prose, short[0]])[0], is_only_signal=True)
-    golds.check(load(short)[0], is_only_signal=True)
+        prose.check(load([worked, worked, short[0]])[0], is_only_signal=True)
+    prose.check(load(short)[0], is_only_signal=True)
     assert "Warning" not in capsys.readouterr().out
-    golds.check(load([prose])[0], is_only_signal=False)
-    golds.check(load([*short, {"question": "Q", "solution": "1" * 600}])[0], is_only_signal=True)
+    prose.check(load([worked])[0], is_only_signal=False)
+    prose.check(load([*short, {"question": "Q", "solution": "1" * 600}])[0], is_only_signal=True)
     assert re.findall(r"Warning: (\d of \d) sampled", capsys.readouterr().out) == ["1 of 1", "1 of 3"]
 
 
@@ -141,7 +142,8 @@ def test_a_reply_scores_with_any_right_answer_and_no_other(first):
         ({"choices": PRIMES, "answer": "C"}, ["C", "11", "B"]),
     ]:
         group = [Reply([0], [0.0], True, text) for text in texts]
-        Rewards(["accuracy"]).score_group(first({"question": "Q"} | row), group, ["accuracy"]).result()
+        with closing(Rewards(["accuracy"], Options())) as rewards:
+            loop.run(rewards.score_group(first({"question": "Q"} | row), group, ["accuracy"]))
         assert [reply.rewards["accuracy"] for reply in group] == [1, 1, 0]
 
 
@@ -206,7 +208,8 @@ def test_a_context_in_any_row_is_in_the_prompt_or_a_stop(load, context):
     assert load(rows, prompt_template="{question}")[0][150].text == asks("How many?")
 
 
-def test_a_context_that_the_question_repeats_is_no_stop(first):
+def test_a_context_that_is_empty_or_in_the_question_is_no_stop(first):
+    assert first({"context": "[]", "question": "How many?"}).text == asks("How many?")  # an empty list in a CSV
     assert first({"context": "Ann has\n3.", "question": "Ann has 3. How many?"}).text == asks("Ann has 3. How many?")
 
 
@@ -414,6 +417,18 @@ def test_skip_bad_rows_lists_each_and_keeps_the_rest(load, tmp_path, capsys):
     ]
 
 
+def test_a_stored_run_that_trained_on_rows_now_bad_resumes_without_them(llama, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", [*sums(3), {"question": "Show it.", "answer": "proof"}])
+    out, flags = run(llama, tmp_path / "run", f"--prompt_data {data} --max_steps 1"), f"--prompt_data {data}"
+    flags += " --load_checkpoint --max_steps 2 --rewards accuracy --skip_bad_rows"
+    with pytest.raises(RunError, match="belongs to another set-up"):
+        run(llama, out, flags)
+    for file in out.glob("*/resume.json"):  # as the releases before that check wrote it
+        file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "tokenizer"}))
+    found = {reply["answer"] for reply in replies(run(llama, out, flags), 2)}
+    assert found and found <= {"1", "2", "3"}
+
+
 def test_a_chat_without_its_answer_is_skipped_too(load):
     rows = [{"messages": [turn("user", "Q")]}, {"messages": [turn("user", "Q"), turn("assistant", "5")]}]
     assert load(rows, skip_bad_rows=True)[0].indices == [1]
@@ -452,6 +467,7 @@ for file in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 def test_huge_rows_and_images_are_refused_under_a_cap_on_memory(model, tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "wide.png")
@@ -531,9 +547,9 @@ def test_sources_keep_their_own_columns_names_and_evaluation_splits(load, tmp_pa
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=30))
 def test_a_mixture_has_its_shares_and_resumes_from_any_position(batches):
     sources, shares = [[0, 1, 2], list(range(3, 20)), [20]], [0.7, 0.3, 0.0]
-    unbroken, taken = Mixture(sources, shares, None, 5, True), []
+    unbroken, taken = Order(mixed(sources, shares, 5, True), 21, None), []
     for count in batches:
-        resumed = Mixture(sources, shares, None, 5, True, unbroken.position)
+        resumed = Order(mixed(sources, shares, 5, True), 21, None, unbroken.position)
         batch = unbroken.take(count)
         assert resumed.take(count) == batch
         taken += batch
@@ -563,7 +579,7 @@ def test_the_order_is_pythons_shuffle_of_each_pass_and_is_made_once_a_pass(monke
         random.Random(f"7 {number}").shuffle(rows)
     shuffle, calls = random.Random.shuffle, []
     monkeypatch.setattr(random.Random, "shuffle", lambda self, rows: calls.append(shuffle(self, rows)))
-    order = Order(list(range(100)), 2, 7, True)
+    order = Order(repeated(list(range(100)), 7, True), 100, 2)
     assert [row for _ in range(30) for row in order.take(8)] == wanted[0] + wanted[1] and len(calls) == 2
 
 

@@ -40,7 +40,10 @@ def processor_output(model, folder):
     return output
 
 
-@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "qwen2_5_vl" else pytest.mark.slow) for name in tiny.VISION_FAMILIES],
+)
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, monkeypatch):
     real, token = draw.tokens, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
 
@@ -79,7 +82,7 @@ def test_token_counts_from_headers_are_the_processors_and_obey_the_cap(model, fa
         Image.new("RGB", size, "red").save(file := io.BytesIO(), "JPEG")
         inputs = images.inputs(text, [file.getvalue()])
         bare = images.processor.tokenizer.encode(text, add_special_tokens=False)
-        assert len(bare) + images.extra_tokens([file.getvalue()], "") == inputs["input_ids"].shape[1]
+        assert len(bare) + images.extra_tokens([file.getvalue()]) == inputs["input_ids"].shape[1]
         assert inputs["pixel_values"].numel() / (3 if family == "smolvlm" else 6) <= (cap or np.inf)
 
 
@@ -117,6 +120,7 @@ def test_what_cannot_work_is_refused(model, llama, tmp_path):
         run(model("qwen2_5_vl"), tmp_path, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
 def test_the_exported_model_gives_the_adapters_logits(model, family, tmp_path):
     out = run(model(family), tmp_path, f"--prompt_data {picture_task(tmp_path)} --max_steps 2")

@@ -13,7 +13,6 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from lora_grpo.data import textfiles
-from lora_grpo.data.textfiles import Fault
 from lora_grpo.errors import RunError, first_line
 from lora_grpo.text import read_text
 
@@ -145,7 +144,7 @@ def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad
             rows = textfiles.json_rows(file, text)
         for place, row in rows:
             if not isinstance(row, dict):
-                problem = row.problem if isinstance(row, Fault) else "expected an object with a prompt and an answer"
+                problem = str(row) if isinstance(row, ValueError) else "expected an object with a prompt and an answer"
                 if not skip_bad_rows:
                     raise RunError(f"{file}, {place}: {problem}. --skip_bad_rows goes on without such rows.")
                 table.faults[len(table.rows)], row = problem, {}

@@ -45,7 +45,9 @@ def read(value: Any, delimiter: str) -> Gold:
         )
     if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
         raise ValueError(f"the answer is a spreadsheet's error, {text}")
-    flaw = escapes.lost_backslash(cells.as_text(value))
+    # The working before a marked answer is never read. A control character at the answer's start has been stripped.
+    typed = cells.as_text(value)
+    flaw = escapes.lost_backslash(typed[max(0, typed.rfind(answers.marked(text) or text) - 1) :])
     if _PLACEHOLDER.fullmatch(text):
         flaw = rf"{text!r} only stands in for an answer: write \boxed{{{text}}} if it is the answer itself"
     elif delimiter and _ACCOUNTANTS_MINUS.fullmatch(text):

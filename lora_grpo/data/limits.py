@@ -7,7 +7,6 @@ ROW_DEPTH = 64  # a tool's schema nests about 10 deep
 IMAGE_PIXELS = 80_000_000  # above a full-frame camera's, and below where Pillow suspects an attack
 IMAGE_BYTES = 256 * 2**20  # of a file: that many pixels, not compressed
 
-TOO_LARGE = f"the row is larger than the limit of {ROW_BYTES // 2**20} MB"
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {ROW_DEPTH}"
 
 _ITEM_BYTES = 8
@@ -26,7 +25,7 @@ def check_row(row: Any) -> None:
                 elif isinstance(item, (dict, list, tuple)):
                     below.append(item)
                 if size > ROW_BYTES:
-                    raise ValueError(TOO_LARGE)
+                    raise ValueError(f"the row is larger than the limit of {ROW_BYTES // 2**20} MB")
         if not below:
             return
         level = below

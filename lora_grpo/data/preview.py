@@ -10,15 +10,13 @@ _SHOWN = 2000  # characters of a prompt
 def show_first_prompt(part: Screened) -> None:
     """The prompt as the model sees it, its gold answer, and the columns that were not used."""
     reader, index = part.reader, part.rows[0]
-    row = reader.table.rows[index]
-    example = reader.read(row)
-    text = reader.chat.render(example.messages, example.tools, len(example.images)).replace(CUT, "")
-    lines = [f"The first prompt ({reader.table.where(index)}), as the model sees it:"]
+    prompt, _ = reader.read(index, reader.table.rows[index])
+    text = reader.chat.render(prompt.messages, prompt.tools, len(prompt.images)).replace(CUT, "")
+    lines = [f"The first prompt ({prompt.where}), as the model sees it:"]
     lines += [f"  | {line}" for line in _shortened(text, _SHOWN).split("\n")]
-    gold = " or ".join(example.gold.alternatives) or example.gold.answer or "none"
+    gold = " or ".join(prompt.alternatives) or prompt.answer or "none"
     lines.append(f"  Gold answer: {_shortened(gold, _SHOWN // 10)}")
-
-    if unused := reader.unused_columns(row):
+    if unused := reader.unused_columns:
         lines.append(f"  Unused columns, which only rewards and environments see: {', '.join(unused)}")
     notice("\n".join(lines))
 

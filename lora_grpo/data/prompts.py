@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from lora_grpo.data import preview, sources
 from lora_grpo.data.chat import CUT, Chat, with_image_marks
 from lora_grpo.data.datafiles import Table
-from lora_grpo.data.order import Mixture, Order
+from lora_grpo.data.order import Order, mixed, repeated
 from lora_grpo.data.rows import Reader
 from lora_grpo.data.screening import Screened, screen, without_trained
 from lora_grpo.layers.vision import Images
@@ -55,23 +55,8 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt:
         reader, number = self._locate(index)
-        row = reader.table.rows[number]
-        example = reader.read(row)
-        unrendered = Prompt(
-            index=index,
-            where=reader.table.where(number),
-            text="",
-            ids=[],
-            bare_ids=[],
-            images=example.images,
-            answer=example.gold.answer,
-            row=row,
-            tools=example.tools,
-            is_chat=example.is_chat,
-            source=example.source,
-            alternatives=example.gold.alternatives,
-        )
-        return self.with_messages(unrendered, with_image_marks(example.messages, len(example.images)))
+        prompt, _ = reader.read(number, reader.table.rows[number])
+        return self.with_messages(replace(prompt, index=index), with_image_marks(prompt.messages, len(prompt.images)))
 
     def with_messages(self, prompt: Prompt, messages: list[dict[str, Any]]) -> Prompt:
         """The same row, images and tools under another chat."""
@@ -85,10 +70,11 @@ class Prompts:
 
     def order(self, opts: Options, position: int = 0) -> Order:
         """The training order, from `position` on."""
-        shuffle = not opts.no_shuffle
         if shares := sources.shares(opts):
-            return Mixture(self._indices_by_part, shares, opts.num_episodes, opts.seed, shuffle, position)
-        return Order(self.indices, opts.num_episodes, opts.seed, shuffle, position)
+            rows = mixed(self._indices_by_part, shares, opts.seed, not opts.no_shuffle)
+        else:
+            rows = repeated(self.indices, opts.seed, not opts.no_shuffle)
+        return Order(rows, len(self.indices), opts.num_episodes, position)
 
     def ordering(self, opts: Options) -> dict[str, Any]:
         """All that a saved position in these prompts depends on."""
@@ -131,7 +117,7 @@ def load(
 
     for table in sources.evaluation_tables(opts, tables):
         first_rows = range(len(table.rows))[: opts.max_eval_samples]
-        held_out.append(screen(Reader(table, chat, opts, tools), first_rows, opts))
+        held_out.append(screen(Reader(table, chat, opts, tools), first_rows))
     sources.name_apart([part.reader.table for part in held_out])
     drawn = [part for number, part in enumerate(train) if not shares or shares[number]]
     trained = {question for part in drawn for question in part.questions}
@@ -162,10 +148,10 @@ def _split(reader: Reader, opts: Options) -> tuple[Screened, list[Screened]]:
     """A training table's rows to train on, and the set that --eval_holdout takes from it, if any."""
     every = range(len(reader.table.rows))
     if not opts.eval_holdout:
-        return screen(reader, every[: opts.max_samples], opts), []
+        return screen(reader, every[: opts.max_samples]), []
     chosen = set(sources.held_out_rows(reader.table, opts.eval_holdout))
-    set_aside = screen(reader, chosen, opts, ", held out")
+    set_aside = screen(reader, chosen, ", held out")
     rest = islice((index for index in every if index not in chosen), opts.max_samples)
-    kept = screen(reader, set(rest), opts, held_out=set(set_aside.questions))
+    kept = screen(reader, set(rest), held_out=set(set_aside.questions))
     first = slice(opts.max_eval_samples)
     return kept, [replace(set_aside, rows=set_aside.rows[first], questions=set_aside.questions[first])]

@@ -1,22 +1,21 @@
-"""A table's rows to examples: messages, tools, images and a gold answer, before any chat template."""
+"""A table's rows to prompts: messages, tools, images and a gold answer, before any chat template."""
 
 from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import escapes
-from lora_grpo.arithmetic import ARITHMETIC_DEFAULTS
 from lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures
 from lora_grpo.data.chat import IMAGE, Chat, Message
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
 from lora_grpo.data.template import Template
 from lora_grpo.errors import RunError
+from lora_grpo.records import Prompt
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:
@@ -25,38 +24,31 @@ if TYPE_CHECKING:
 _SAMPLE = 100  # the first rows, by which the columns are found
 
 
-@dataclass
-class Example:
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    images: list[pictures.Source]
-    gold: Gold
-    is_chat: bool
-    source: str
-
-
 class Reader:
     """How one table is read. `tools` are shown in every prompt, beside a row's own."""
 
     def __init__(self, table: Table, chat: Chat, opts: Options, tools: Any = ()) -> None:
-        self.table, self.chat = table, chat
+        self.table, self.chat, self.opts = table, chat, opts
         self._tools, self._system = list(tools), _system_prompt(opts)
         _check_texts(opts)
-        self._may_be_empty = bool(opts.environment)  # its first observation completes the prompt
         readable = (row for index, row in enumerate(table.rows) if index not in table.faults)
         sample = list(islice(readable, _SAMPLE))
         if not sample:
             raise RunError(f"{table.source} has no rows" + (" that can be read" if table.faults else ""))
-        self.columns = columns.find(table, sample, opts)
-        self._template = Template(opts.prompt_template) if opts.prompt_template else None
-        if self._template:
-            self._check_template(self._template.names, sample)
-            self._refuse_shown_gold(self._template.names, opts)
-        self.choices = choices.find(table, self.columns, self._template.names if self._template else [])
+        self.columns = found = columns.find(table, sample, opts)
+        self._template = Template(opts.prompt_template)
+        if opts.prompt_template:
+            self._check_template(sample)
+        self.choices = choices.find(table, self.columns, self._template.names)
         self._refuse_rendered(sample)
+        self._prompt_columns = self._template.names or list(filter(None, (found.prompt, found.alpaca_input)))
+        self.asked_columns = self._prompt_columns + (self.choices.keys if self.choices else [])
+        self.used_columns = self._used_columns(sample[0])
+        used = {name.lower() for key in self.used_columns for name in (key, key.partition(".")[0])}
+        self.unused_columns = [column for column in found.every if column.strip().lower() not in used]
 
-    def read(self, row: dict[str, Any]) -> Example:
-        """Raises ValueError for a row that makes no prompt."""
+    def read(self, index: int, row: dict[str, Any]) -> tuple[Prompt, Gold]:
+        """The prompt has no text or tokens yet. Raises ValueError for a row that makes none."""
         listed = self.choices.of(row) if self.choices else {}
         conversation, solution = self._question(row, listed)
         chat = self._with_system(conversation.messages, row)
@@ -73,39 +65,45 @@ class Reader:
         if images and marks not in (0, len(images)):
             raise ValueError(f"the prompt has {marks} {IMAGE} marks for {len(images)} images")
         says_something = any(message["content"].strip() for message in chat if message["role"] != "system")
-        if not (says_something or images or self._may_be_empty):
-            raise ValueError(f"the prompt ({', '.join(self._prompt_columns())}) is empty")
+        if not (says_something or images or self.opts.environment):  # its first observation completes the prompt
+            raise ValueError(f"the prompt ({', '.join(self._prompt_columns)}) is empty")
 
         own_tools = messages.tool_schemas(self._nested(row, self.columns.tools))
         if conversation.is_chat or own_tools:
             limits.check_row([chat, own_tools])  # they may have been text in the row
             self.chat.check_shows(chat, own_tools)
-        given = {_tool_name(tool) for tool in self._tools}
-        tools = self._tools + [tool for tool in own_tools if _tool_name(tool) not in given]
+        given = {tool["function"]["name"] for tool in self._tools}
+        tools = self._tools + [tool for tool in own_tools if tool["function"].get("name") not in given]
 
         value = cells.get(row, self.columns.gold) if self.columns.gold else solution
         gold = golds.read(value, self.table.delimiter)
         if self.choices and self.choices.reading and listed and gold.answer:
             gold = self.choices.gold(listed, gold.answer)
-        source = cells.as_text(cells.get(row, "data_source")) or self.table.name
-        return Example(chat, tools, images, gold, conversation.is_chat, source)
+        return Prompt(
+            index=index,
+            where=self.table.where(index),
+            text="",
+            ids=[],
+            bare_ids=[],
+            images=images,
+            answer=gold.answer,
+            row=row,
+            messages=chat,
+            tools=tools,
+            is_chat=conversation.is_chat,
+            source=cells.as_text(cells.get(row, "data_source")) or self.table.name,
+            alternatives=gold.alternatives,
+        ), gold
 
-    def asked_columns(self) -> list[str]:
-        return [*self._prompt_columns(), *(self.choices.keys if self.choices else [])]
-
-    def used_columns(self, row: dict[str, Any]) -> list[str]:
+    def _used_columns(self, row: dict[str, Any]) -> list[str]:
         found = self.columns
-        used = [*self.asked_columns(), found.gold, found.images]
+        used = [*self.asked_columns, found.gold, found.images]
         if not self._system:
             used.append(found.system)
         if messages.tool_schemas(cells.get(row, found.tools)):
             used.append(found.tools)
         used.append(columns.named(["data_source"], found.every))
         return list(dict.fromkeys(filter(None, used)))
-
-    def unused_columns(self, row: dict[str, Any]) -> list[str]:
-        used = {name.lower() for key in self.used_columns(row) for name in (key, key.partition(".")[0])}
-        return [column for column in self.columns.every if column.strip().lower() not in used]
 
     def stored_question(self, row: dict[str, Any]) -> str:
         """The last thing asked in the prompt's column, whatever the flags add to it."""
@@ -115,11 +113,6 @@ class Reader:
             return asked[-1].replace("\u00a0", " ")
         return ""
 
-    def _prompt_columns(self) -> list[str]:
-        if self._template:
-            return self._template.names
-        return [column for column in (self.columns.prompt, self.columns.alpaca_input) if column]
-
     def _nested(self, row: dict[str, Any], column: str) -> Any:
         value = cells.get(row, column)
         return value if isinstance(self.table.rows, list) else cells.without_nulls(value)
@@ -127,7 +120,7 @@ class Reader:
     def _question(self, row: dict[str, Any], listed: dict[str, str]) -> tuple[messages.Conversation, Any]:
         """What the model is asked, and the reply that the row's chat ends with, which it must never see."""
         column = self.columns.prompt
-        if self._template:  # a chat that it names keeps its earlier turns
+        if self._template.names:  # a chat that it names keeps its earlier turns
             column = next((name for name in self._template.names if messages.is_chat(cells.get(row, name))), "")
         conversation, solution = messages.read(self._nested(row, column)), None
         chat = conversation.messages
@@ -138,7 +131,7 @@ class Reader:
             chat.append({"role": "user", "content": ""})
 
         last = [message for message in chat if message["role"] == "user"][-1]
-        if self._template:
+        if self._template.names:
             values = {name: cells.as_text(cells.get(row, name)) for name in self._template.names}
             if column:
                 values[column] = last["content"]
@@ -161,8 +154,8 @@ class Reader:
             system = cells.as_text(cells.get(row, self.columns.system)).strip()
         return [{"role": "system", "content": system}, *rest] if system else chat
 
-    def _check_template(self, names: list[str], sample: list[dict[str, Any]]) -> None:
-        every = ", ".join(self.columns.every)
+    def _check_template(self, sample: list[dict[str, Any]]) -> None:
+        names, every = self._template.names, ", ".join(self.columns.every)
         if not names:
             raise RunError(f"--prompt_template names no column of {self.table.source} ({every}): write one as {{name}}")
         for name in names:
@@ -171,11 +164,8 @@ class Reader:
                     f"--prompt_template names {{{name}}}, but the columns of {self.table.source} are: {every}. "
                     f"For the text itself, write {{{{{name}}}}}."
                 )
-
-    def _refuse_shown_gold(self, names: list[str], opts: Options) -> None:
-        """A user's own reward may well show it, as the target of a puzzle."""
-        name = columns.named([self.columns.gold], names)
-        if name and (needs_answers(opts) or rf"\boxed{{{name}}}" in opts.prompt_template):
+        name = columns.named([self.columns.gold], names)  # a user's own reward may show it, as a puzzle's target
+        if name and (needs_answers(self.opts) or rf"\boxed{{{name}}}" in self.opts.prompt_template):
             raise RunError(
                 f"--prompt_template shows the model its gold answer, the column {name} of {self.table.source}. "
                 f"For the text itself, write {{{{{name}}}}}; if another column is the gold answer, set --label_key."
@@ -213,14 +203,10 @@ def _check_texts(opts: Options) -> None:
             )
 
 
-def _tool_name(schema: dict[str, Any]) -> Any:
-    return schema.get("function", schema).get("name")
-
-
 def _system_prompt(opts: Options) -> str:
     if not opts.system_prompt_file:
         return opts.system_prompt
-    if opts.system_prompt not in ("", ARITHMETIC_DEFAULTS["system_prompt"]):
+    if opts.system_prompt:
         raise RunError("--system_prompt and --system_prompt_file say the same thing twice: drop one")
     text = read_text(Path(opts.system_prompt_file), "--system_prompt_file").strip()
     if not text:

@@ -1,31 +1,24 @@
 """The one pass over the data at start-up: which rows make prompts that fit, and a digest of them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-from array import array
 from collections import Counter
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lora_grpo.data import limits, pictures
+from lora_grpo.data import limits, pictures, unused
 from lora_grpo.data.chat import IMAGE, Chat
-from lora_grpo.data.rows import Example, Reader, needs_answers
-from lora_grpo.data.unused import Unused
+from lora_grpo.data.golds import Gold
+from lora_grpo.data.rows import Reader, needs_answers
 from lora_grpo.errors import RunError, first_line, notice
-
-if TYPE_CHECKING:
-    from options import Options
+from lora_grpo.records import Prompt
 
 _LISTED = 100  # skipped rows that are named one by one
 _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
 _PIECE = 20_000  # characters tokenised at once where a text may be far too long; each takes some 400 bytes
 _TOKENS_A_CUT = 16  # more than cutting a text in two adds
-
-_STRAY_MARKS = f"{{count}} prompts say {IMAGE} but have no image, so it stays text (the first: {{where}})."
 
 
 @dataclass
@@ -34,7 +27,7 @@ class Screened:
 
     reader: Reader
     rows: list[int] = field(default_factory=list)
-    questions: array[int] = field(default_factory=lambda: array("Q"))  # a hash of what each of them asks
+    questions: list[int] = field(default_factory=list)  # a hash of what each of them asks
     digest: Any = field(default_factory=hashlib.sha256)  # of all that they hold
     sources: set[str] = field(default_factory=set)
     first_with_image: int | None = None
@@ -44,11 +37,9 @@ class Screened:
     is_training_data: bool = False  # an evaluation set whose every row is trained on
 
 
-def screen(
-    reader: Reader, wanted: Collection[int], opts: Options, label: str = "", held_out: Container[int] = ()
-) -> Screened:
+def screen(reader: Reader, wanted: Collection[int], label: str = "", held_out: Container[int] = ()) -> Screened:
     """Check the `wanted` rows, and say what was found. Those that ask a `held_out` question are dropped."""
-    screening = _Screening(reader, opts, held_out)
+    screening = _Screening(reader, held_out)
     for index, row in islice(enumerate(reader.table.rows), max(wanted, default=-1) + 1):
         if index in wanted:
             screening.add(index, row)
@@ -70,66 +61,63 @@ def without_trained(part: Screened, trained: Container[int]) -> Screened:
         f"left out of its scores (the first: {table.where(min(repeats))})."
     )
     rows = [row for row in part.rows if row not in repeats]
-    questions = array("Q", (question for question in part.questions if question not in trained))
+    questions = [question for question in part.questions if question not in trained]
     return replace(part, rows=rows, questions=questions, left_out=part.left_out + len(repeats))
 
 
 class _Screening:
-    def __init__(self, reader: Reader, opts: Options, held_out: Container[int]) -> None:
+    def __init__(self, reader: Reader, held_out: Container[int]) -> None:
         self.kept = Screened(reader)
-        self._reader, self._table, self._opts, self._held_out = reader, reader.table, opts, held_out
-        self._needs_answers = needs_answers(opts)
-        self._unused: Unused | None = None
-        self._encoder = json.JSONEncoder(sort_keys=True, default=_plain)
+        self._reader, self._table, self._opts, self._held_out = reader, reader.table, reader.opts, held_out
+        self._needs_answers = needs_answers(reader.opts)
         self._dropped: Counter[str] = Counter()  # by reason
         self._skipped: list[str] = []
         self._notes: Counter[str] = Counter()
-        self._first_noted: dict[str, str] = {}
+        self._stray_marks: list[str] = []  # where a prompt without images has an image's mark
 
     def add(self, index: int, row: dict[str, Any]) -> None:
-        opts, where = self._opts, self._table.where(index)
+        opts, chat = self._opts, self._reader.chat
         try:
             if index in self._table.faults:
                 raise ValueError(self._table.faults[index])
             limits.check_row(row)
-            example = self._reader.read(row)
-            if opts.limit_mm_image_per_prompt is not None and len(example.images) > opts.limit_mm_image_per_prompt:
+            prompt, gold = self._reader.read(index, row)
+            if opts.limit_mm_image_per_prompt is not None and len(prompt.images) > opts.limit_mm_image_per_prompt:
                 self._dropped["over --limit_mm_image_per_prompt"] += 1
                 return
-            text = self._reader.chat.render(example.messages, example.tools, len(example.images))
-            contents = [pictures.checked_bytes(source) for source in example.images]
-            if not _fits(self._reader.chat, text, contents, opts.prompt_max_len, where):
+            text = chat.render(prompt.messages, prompt.tools, len(prompt.images))
+            contents = [pictures.checked_bytes(source) for source in prompt.images]
+            if not _fits(chat, text, contents, opts.prompt_max_len):
                 self._dropped[f"over --prompt_max_len {opts.prompt_max_len}"] += 1
                 return
-            if self._needs_answers and example.gold.flaw:
-                raise ValueError(example.gold.flaw)
-            has_place_for_answer = self._reader.columns.gold or example.is_chat
-            if opts.skip_bad_rows and self._needs_answers and has_place_for_answer and not example.gold.answer:
+            if self._needs_answers and gold.flaw:
+                raise ValueError(gold.flaw)
+            has_place_for_answer = self._reader.columns.gold or prompt.is_chat
+            if opts.skip_bad_rows and self._needs_answers and has_place_for_answer and not gold.answer:
                 raise ValueError(f"no answer in {self._reader.columns.gold or 'a last message of the assistant'}")
         except MemoryError:
             raise
         except Exception as error:  # chat templates and image decoders raise their own kinds
-            problem = f"{where}: {first_line(error).removeprefix(f'{where}: ')}"
+            problem = f"{self._table.where(index)}: {first_line(error)}"
             if not opts.skip_bad_rows:
                 raise RunError(f"{problem}. --skip_bad_rows goes on without such rows.") from error
             self._skipped.append(problem)
             self.kept.has_bad_rows = True
             return
 
+        # Images count by their content, so that their folder may move.
         images = "".join(map(_plain, contents))
-        whole = self._without_images(row) + images
+        rest = {name: value for name, value in row.items() if name.lower() != self._reader.columns.images.lower()}
+        whole = json.dumps(rest, sort_keys=True, default=_plain) + images
         # An environment may ask everyone the same, and keep the task in other columns.
-        question = _hash(whole if opts.environment else _asked(example) + images)
+        question = hash(whole if opts.environment else _asked(prompt) + images)
         if question in self._held_out:
             self._dropped["that repeat a held-out question"] += 1
             return
         self.kept.rows.append(index)
         self.kept.questions.append(question)
         self.kept.digest.update(f"{index} {whole}".encode())
-        self._observe(index, example)
-        if not opts.environment:  # it may show the model any column
-            self._unused = self._unused or Unused(self._reader, row, opts)
-            self._unused.check(row, example, where)
+        self._observe(prompt, gold)
 
     def report(self, title: str) -> None:
         summary = "".join(
@@ -142,47 +130,40 @@ class _Screening:
             summary += f"; skipped {len(self._skipped):,} bad rows:" + "".join(f"\n  {line}" for line in lines)
         if not self.kept.rows:
             raise RunError(f"{title}: no prompts are left{summary}")
-        used = ", ".join(self._reader.used_columns(self._table.rows[self.kept.rows[0]]))
+        used = ", ".join(self._reader.used_columns)
         notice(f"{title}: {len(self.kept.rows):,} prompts" + (f" (columns {used})" if used else "") + summary)
         if self._reader.choices and self._reader.choices.note:
             notice(self._reader.choices.note)
-        for note, count in self._notes.items():
-            notice(note.format(count=f"{count:,}", where=self._first_noted[note]))
-        for note in self._unused.notes.values() if self._unused else ():
+        for note in self._notes:
             notice(note)
+        if stray := self._stray_marks:
+            notice(f"{len(stray):,} prompts say {IMAGE} but have no image, so it stays text (the first: {stray[0]}).")
 
-    def _without_images(self, row: dict[str, Any]) -> str:
-        """The row as text. Images count by their content, so that their folder may move."""
-        images = self._reader.columns.images.lower()
-        return self._encoder.encode({name: value for name, value in row.items() if name.lower() != images})
-
-    def _observe(self, index: int, example: Example) -> None:
-        kept, gold = self.kept, example.gold
-        kept.sources.add(example.source)
-        if example.images and kept.first_with_image is None:
-            kept.first_with_image = index
+    def _observe(self, prompt: Prompt, gold: Gold) -> None:
+        kept = self.kept
+        kept.sources.add(prompt.source)
+        if prompt.images and kept.first_with_image is None:
+            kept.first_with_image = prompt.index
         if not (gold.answer or kept.missing_answer):
-            kept.missing_answer = self._no_answer(index)
+            kept.missing_answer = self._no_answer(prompt.where)
         if gold.note:
-            self._note(gold.note, index)
-        if not example.images and any(IMAGE in message["content"] for message in example.messages):
-            self._note(_STRAY_MARKS, index)
+            self._notes[gold.note] += 1
+        if not self._opts.environment:  # it may show the model any column
+            self._notes.update(unused.check(self._reader, prompt))
+        if not prompt.images and any(IMAGE in message["content"] for message in prompt.messages):
+            self._stray_marks.append(prompt.where)
 
-    def _note(self, note: str, index: int) -> None:
-        self._notes[note] += 1
-        self._first_noted.setdefault(note, self._table.where(index))
-
-    def _no_answer(self, index: int) -> str:
-        where, columns = self._table.where(index), self._reader.columns
+    def _no_answer(self, where: str) -> str:
+        columns = self._reader.columns
         if columns.gold:
             return f"{where} has no answer in {columns.gold} (--skip_bad_rows goes on without such rows)"
         return f"{where} has no answer. The columns are: {', '.join(columns.every)}. Set --label_key"
 
 
-def _fits(chat: Chat, text: str, images: list[Any], most: int, where: str) -> bool:
+def _fits(chat: Chat, text: str, images: list[Any], most: int) -> bool:
     """Whether a prompt has at most `most` tokens, at a cost that follows `most` and not the text's length."""
     if chat.images and images:
-        most -= chat.images.extra_tokens(images, where)
+        most -= chat.images.extra_tokens(images)
     if len(text.encode()) + _ADDED_TOKENS <= most:  # a token is at least a byte
         return True
     if len(text) > _PIECE:
@@ -194,13 +175,9 @@ def _fits(chat: Chat, text: str, images: list[Any], most: int, where: str) -> bo
     return len(chat.encode_prompt(text, bool(images))) <= most
 
 
-def _asked(example: Example) -> str:
-    texts = [message["content"] for message in example.messages if message["role"] != "system"]
+def _asked(prompt: Prompt) -> str:
+    texts = [message["content"] for message in prompt.messages if message["role"] != "system"]
     return " ".join(" ".join(texts).split())
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
 
 def _plain(value: Any) -> str:

@@ -1,7 +1,7 @@
 """The text of a JSON or CSV file to rows, each with its place in the file.
 
 These go through Python's own readers, because `datasets` would turn an answer such as 007 into 7 and
-refuses mixed columns.
+refuses mixed columns. A ValueError stands in for a row that cannot be read, where the rows after it still can.
 """
 
 import csv
@@ -25,13 +25,6 @@ _QUOTED_CELL = re.compile(r'(?<![^,;\t|\n]) *+"(?:[^"]|"")*+"(?![^,;\t|\n])')
 _SUMMARY = re.compile(
     r"((grand |sub-?)?totals?|sum|average|mean|count|gesamt(summe|ergebnis)?|summe|итого|всего|合计|总计|合計):?", re.I
 )
-
-
-@dataclass
-class Fault:
-    """In place of a row that cannot be read, where the rows after it still can."""
-
-    problem: str
 
 
 def json_rows(file: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -66,7 +59,7 @@ def _json_lines(text: str, first: int) -> Iterator[tuple[str, Any]]:
             try:
                 yield f"line {number}", json.loads(line[found.start() :])
             except (ValueError, RecursionError) as error:
-                yield f"line {number}", Fault(_json_problem(error))
+                yield f"line {number}", ValueError(_json_problem(error))
 
 
 def _json_problem(error: Exception) -> str:
@@ -110,9 +103,9 @@ def csv_rows(file: Path, text: str, header: Header) -> list[tuple[str, Any]]:
     rows = list(_named_cells(file, text, header))
     for number in reversed(range(1, len(rows))):  # only at the foot: further up, "total" may be a word to work on
         place, row = rows[number]
-        if isinstance(row, Fault) or not _is_summary(row):
+        if isinstance(row, ValueError) or not _is_summary(row):
             break
-        rows[number] = place, Fault("this is a spreadsheet's row of totals, and no prompt: delete it")
+        rows[number] = place, ValueError("this is a spreadsheet's row of totals, and no prompt: delete it")
     return rows
 
 
@@ -137,7 +130,7 @@ def _named_cells(file: Path, text: str, header: Header) -> Iterator[tuple[str, A
                 f"{len(cells)} cells under {width} headers; a cell may be empty but not missing, "
                 f"and text with a {header.delimiter!r} in it needs double quotes"
             )
-            yield f"line {line}", Fault(problem)
+            yield f"line {line}", ValueError(problem)
         else:
             yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
 

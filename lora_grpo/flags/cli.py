@@ -70,14 +70,14 @@ def _argument(option: Field[Any]) -> dict[str, Any]:
 
 
 def _without_secrets(argv: Sequence[str]) -> list[str]:
-    kept, rest, flag = [], list(argv), ""
-    while rest:
-        word = rest.pop(0)
+    kept, flag = [], ""
+    for word in argv:
+        value = word
         if word.startswith("--"):
-            flag, equals, key = word.partition("=")
-        if flag == "--engine_url":
-            word = logins.set_apart(word)
-        elif word.startswith("--") and flag == "--use_wandb" and (equals or (rest and not rest[0].startswith("--"))):
-            word = f"--use_wandb={values.wandb_switch(key if equals else rest.pop(0))}"
+            flag, _, value = word.partition("=")
+        if value and flag == "--engine_url":
+            word = word.removesuffix(value) + logins.set_apart(value)
+        elif value and flag == "--use_wandb":
+            word = word.removesuffix(value) + str(values.wandb_switch(value))
         kept.append(word)
     return kept

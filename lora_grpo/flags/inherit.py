@@ -53,10 +53,14 @@ def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapp
 
 def require_objects(options: Mapping[str, Any]) -> None:
     """A run that got functions or rows from Python has saved only their names."""
-    for name, value in options.items():
-        for item in value if isinstance(value, tuple) else [value]:
-            if isinstance(item, str) and item.startswith(FROM_PYTHON):
-                raise RunError(f"the run's --{name} was {item}, which is not saved: give it again")
+    lacking = [
+        f"--{name} was {item}"
+        for name, value in options.items()
+        for item in (value if isinstance(value, tuple) else [value])
+        if isinstance(item, str) and item.startswith(FROM_PYTHON)
+    ]
+    if lacking:
+        raise RunError(f"the run's {'; '.join(lacking)}. Such objects are not saved: give them again to Options.given")
 
 
 def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,15 @@
 
 import re
 
-_LOGIN = re.compile(r"(?P<before>(?:--\w+=)?\w+://)(?P<login>\S*)@(?P<address>[^@\s]*)")
+_LOGIN = re.compile(r"(?P<before>\w+://)(?P<login>\S*)@(?P<address>[^@\s]*)")
 _by_url: dict[str, str] = {}
 
 
 def set_apart(word: str) -> str:
-    """A URL, or a `--flag=URL`, without its login. Any other text stays as it is."""
+    """A URL without its login. Any other text stays as it is."""
     if not (found := _LOGIN.fullmatch(word)):
         return word
-    _by_url[found["before"].rpartition("=")[2] + found["address"]] = found["login"]
+    _by_url[found["before"] + found["address"]] = found["login"]
     return found["before"] + found["address"]
 
 

@@ -97,17 +97,10 @@ _MISSPELT = 0.8  # likeness of two words; use_grpo and use_gspo, at 0.75, are di
 
 def without_lightrfts(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the flags that are not needed here, and refuse values of theirs that we would not honour."""
-    refusals = {
-        "zero_stage": (str(flags.get("zero_stage", 3)) != "3", "FSDP2 always shards as stage 3 does"),
-        "reward_pretrain": (
-            str(flags.get("reward_pretrain") or "").strip() not in ("", "{}"),
-            "there are no reward models; see --rewards",
-        ),
-        "micro_rollout_batch_size": (not str(flags.get("micro_rollout_batch_size", 1)).isdigit(), "it is not a number"),
-    }
-    for name, (refused, reason) in refusals.items():
-        if refused:
-            raise RunError(f"--{name} {flags[name]} is not supported: {reason}")
+    if str(stage := flags.get("zero_stage", 3)) != "3":
+        raise RunError(f"--zero_stage {stage} is not supported: FSDP2 always shards as stage 3 does")
+    if (model := str(flags.get("reward_pretrain") or "").strip()) not in ("", "{}"):
+        raise RunError(f"--reward_pretrain {model} is not supported: there are no reward models; see --rewards")
     ignored = [name for name in (*LIGHTRFT_SWITCHES, *LIGHTRFT_VALUES) if name in flags]
     if ignored:
         notice(f"Not needed here, so ignored: {' '.join('--' + name for name in ignored)}")

@@ -32,7 +32,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
             raise RunError(f"--{name}: invalid choice {reprlib.repr(value)} (choose from {', '.join(get_args(kind))})")
         return value
     if NoneType in get_args(kind):
-        return None if value is None else convert(name, get_args(kind)[0], value)
+        return convert(name, get_args(kind)[0], value)
     if kind is bool:
         return switch(name, value)
     return _text(name, value) if kind is str else _number(name, kind, value)
@@ -53,12 +53,15 @@ def _with_objects(name: str, kind: Any, value: Any) -> Any:
     """For an option that takes, from Python, the things themselves in place of their names."""
     if name == "rewards" and isinstance(value, Mapping):
         value = list(value.items())
+    if hasattr(value, "__array__"):  # comparing one with a default gives no single answer
+        raise RunError(f"{name} is a {type(value).__name__}: give a list, such as a DataFrame's to_dict('records')")
     is_list = isinstance(value, list | tuple)
-    if _is_text(value) or (is_list and all(map(_is_text, value))):
-        return _text(name, value) if kind is Any else _texts(name, value)
     if kind is Any:
-        return value
-    is_rows = is_list and isinstance(value[0], Mapping)
+        is_named = _is_text(value) or (is_list and value and all(map(_is_text, value)))
+        return _text(name, value) if is_named else value
+    if _is_text(value):
+        return _texts(name, value)
+    is_rows = is_list and value and isinstance(value[0], Mapping)
     return tuple(_item(name, item) for item in (value if is_list and not is_rows else [value]))
 
 
@@ -114,7 +117,7 @@ def _text(name: str, value: Any) -> str:
         return json.dumps(value, default=str)
     if name == "init_lora_weights" and isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | numbers.Real):
+    if isinstance(value, bool) or not _is_text(value):
         raise _refusal(name, value, "text")
     return str(value)
 

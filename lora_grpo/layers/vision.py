@@ -50,19 +50,16 @@ class Images:
                 f"--max_pixels is below the {pixels.size['shortest_edge']} that this model scales images up to"
             )
 
-    def extra_tokens(self, sources: list[Source], where: str) -> int:
+    def extra_tokens(self, sources: list[Source]) -> int:
         """The tokens that images add beyond one placeholder each, from the files' headers alone."""
-        try:
-            sizes = []
-            for source in sources:
-                with _open(source) as image:
-                    # PNG would decode itself to look for a rotation, which changes no count but a tiled one.
-                    turned = image.format != "PNG" and image.getexif().get(_EXIF_ORIENTATION, 1) > 4
-                    sizes.append(self._capped(*(image.size[::-1] if turned else image.size))[::-1])
-            own = sum(self.processor._get_num_multimodal_tokens(sizes).num_image_tokens)
-            return own + len(sources) * (_FRAME_TOKENS.get(type(self.processor).__name__, 0) - 1)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise RunError(f"{where}: cannot read an image: {error}") from error
+        sizes = []
+        for source in sources:
+            with _open(source) as image:
+                # PNG would decode itself to look for a rotation, which changes no count but a tiled one.
+                turned = image.format != "PNG" and image.getexif().get(_EXIF_ORIENTATION, 1) > 4
+                sizes.append(self._capped(*(image.size[::-1] if turned else image.size))[::-1])
+        own = sum(self.processor._get_num_multimodal_tokens(sizes).num_image_tokens)
+        return own + len(sources) * (_FRAME_TOKENS.get(type(self.processor).__name__, 0) - 1)
 
     def open(self, source: Source) -> Image.Image:
         """Upright, RGB on white, and within --max_pixels."""
