@@ -214,10 +214,11 @@ def test_a_context_that_is_empty_or_in_the_question_is_no_stop(first):
 
 
 def test_images_in_an_unused_column_are_a_stop(load, tmp_path):
-    rows = [*sums(1), {"question": "<image> Colour?", "figure": [picture(tmp_path / "p.png").name]}]
+    rows = [*sums(1), {"question": "<image> Colour?", "figure": [picture(tmp_path / "a p.png").name]}]
+    rows[0]["command"] = "convert a.jpg b.png"
     with pytest.raises(RunError, match="line 2: the column figure holds an image.*--images_key figure"):
         load(rows, "qwen2_5_vl", images_key="misspelt")
-    assert load(rows, "qwen2_5_vl", images_key="figure")[0][1].images == [tmp_path / "p.png"]
+    assert load(rows, "qwen2_5_vl", images_key="figure")[0][1].images == [tmp_path / "a p.png"]
     assert load(rows, images_key="none")[0].indices == [0, 1]
 
 

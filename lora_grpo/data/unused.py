@@ -1,7 +1,9 @@
 """Columns that no prompt shows. One that holds a part of the question would leave the model to guess."""
 
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from lora_grpo.data import cells, columns
@@ -18,10 +20,11 @@ _COMPARED = 200  # characters of a cell that are looked for in the prompt
 
 def check(reader: Reader, prompt: Prompt) -> Iterator[str]:
     """A note on each column that may be needed. An image or a context is a stop, unless a flag leaves it out."""
+    may_lack_image = not prompt.images and reader.opts.images_key.lower() != "none"
     for name in reader.unused_columns:
         if name in (reader.columns.system, reader.columns.tools):
             continue
-        if not prompt.images and reader.opts.images_key.lower() != "none" and _holds_image(prompt.row.get(name)):
+        if may_lack_image and _holds_image(prompt.row.get(name), reader.table.folder):
             raise RunError(
                 f"{prompt.where}: the column {name} holds an image that the model would never see. "
                 f"Set --images_key {name}, or --images_key none to leave it out."
@@ -38,13 +41,15 @@ def check(reader: Reader, prompt: Prompt) -> Iterator[str]:
         yield f"The column {name} is unused. If the question needs it, join them with {joined}."
 
 
-def _holds_image(value: Any) -> bool:
+def _holds_image(value: Any, folder: Path) -> bool:
     value = cells.parsed(value)
     if isinstance(value, list):
-        return bool(value) and _holds_image(value[0])
+        return bool(value) and _holds_image(value[0], folder)
     if isinstance(value, dict):
-        return isinstance(value.get("bytes"), bytes) or _holds_image(value.get("path"))
-    return isinstance(value, str) and bool(_PICTURE.match(value))
+        return isinstance(value.get("bytes"), bytes) or _holds_image(value.get("path"), folder)
+    if not (isinstance(value, str) and _PICTURE.match(value)):
+        return False
+    return " " not in value or os.path.isfile(folder / value)  # a sentence or a command may end in a file's name
 
 
 def _seems_needed(name: str, prompt: Prompt) -> bool:
