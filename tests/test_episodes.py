@@ -22,6 +22,7 @@ from support import (
     plain_model,
     replies,
     run,
+    selected,
     write_lines,
 )
 from test_vision import picture_task, processor_output
@@ -42,34 +43,44 @@ RESUMED = (
 )
 
 
+def of_jobs(*names):
+    return pytest.mark.parametrize("job", [pytest.param(name, marks=pytest.mark.slow) for name in names])
+
+
 @pytest.fixture(scope="module")
-def out(tmp_path_factory, model, llama):
-    """Two real ranks. One torchrun trains every job."""
-    out = tmp_path_factory.mktemp("episodes")
-    jobs = {name: flags(model(name), out / name, f"{ONE_GRADIENT} {THREE_TURNS}") for name in FAMILIES}
-    pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
-    jobs["vision"] = flags(model("qwen3_vl"), out / "vision", pictures)
-    for name, more in SYNCS.items():
-        jobs[name] = flags(llama, out / name, f"{THREE_TURNS} --max_steps 2 {more}")
-    jobs["whole"] = flags(llama, out / "whole", RESUMED)
-    jobs["begun"] = flags(llama, out / "resumed", f"{RESUMED} --max_steps 1")
-    jobs["resumed"] = flags(llama, out / "resumed", f"{RESUMED} --load_checkpoint")
+def out(request, tmp_path_factory, model, llama):
+    """Two real ranks. One torchrun trains every job that a selected test names."""
+    out, jobs = tmp_path_factory.mktemp("episodes"), {}
+    for job in selected(request, "job"):
+        if job in FAMILIES:
+            jobs[job] = flags(model(job), out / job, f"{ONE_GRADIENT} {THREE_TURNS}")
+        elif job in SYNCS:
+            jobs[job] = flags(llama, out / job, f"{THREE_TURNS} --max_steps 2 {SYNCS[job]}")
+        elif job == "vision":
+            pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
+            jobs[job] = flags(model("qwen3_vl"), out / job, pictures)
+        else:
+            jobs["whole"] = flags(llama, out / "whole", RESUMED)
+            jobs["begun"] = flags(llama, out / job, f"{RESUMED} --max_steps 1")
+            jobs[job] = flags(llama, out / job, f"{RESUMED} --load_checkpoint")
     on_two_ranks(out, jobs)
     return out
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, family):
-    assert_plain_episodes(model(family), out / family)
+@of_jobs(*FAMILIES)
+def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, job):
+    assert_plain_episodes(model(job), out / job)
 
 
-def test_turns_after_an_image_give_the_plain_gradient(out, model):
-    assert_plain_episodes(model("qwen3_vl"), out / "vision", processor_output(model("qwen3_vl"), out))
+@of_jobs("vision")
+def test_turns_after_an_image_give_the_plain_gradient(out, model, job):
+    assert_plain_episodes(model("qwen3_vl"), out / job, processor_output(model("qwen3_vl"), out))
 
 
-def test_the_mask_is_zero_at_just_what_the_world_said(out, llama):
+@of_jobs("llama")
+def test_the_mask_is_zero_at_just_what_the_world_said(out, llama, job):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    for reply in replies(out / "llama", 1):
+    for reply in replies(out / job, 1):
         runs = groupby(zip(reply["mask"], reply["response_ids"], strict=True), lambda pair: pair[0])
         said = [tokenizer.decode([token for _, token in pairs]) for is_policys, pairs in runs if not is_policys]
         assert said == [f"user: {message['content']}<end>assistant: " for message in reply["messages"][1::2]]
@@ -77,28 +88,30 @@ def test_the_mask_is_zero_at_just_what_the_world_said(out, llama):
         assert reply["reward"] == pytest.approx(reply["rewards"]["environment"] + reply["rewards"]["score"])
 
 
-@pytest.mark.parametrize("name", SYNCS)
-def test_one_version_samples_a_whole_episode(out, llama, name):
-    found = replies(out / name, metrics(out / name)[-1]["step"])
+@of_jobs(*SYNCS)
+def test_one_version_samples_a_whole_episode(out, llama, job):
+    found = replies(out / job, metrics(out / job)[-1]["step"])
     (version,) = {reply["weight_version"] for reply in found}
-    sampler, base = plain_model(llama, out / name / f"global_step{version}_lora"), plain_model(llama)
+    sampler, base = plain_model(llama, out / job / f"global_step{version}_lora"), plain_model(llama)
     with torch.no_grad():
         assert max(episode_gap(sampler, reply)[1] for reply in found) < 1e-4
         assert max(episode_gap(base, reply)[1] for reply in found) > 0.01
     assert max(map(turns_of, found)) == 3
 
 
-def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out):
-    assert_close(adapter(out / "resumed"), adapter(out / "whole"), 0)
-    assert replies(out / "resumed", 3) == replies(out / "whole", 3)
+@of_jobs("resumed")
+def test_a_resumed_run_is_exact_with_dynamic_sampling_and_evaluation(out, job):
+    assert_close(adapter(out / job), adapter(out / "whole"), 0)
+    assert replies(out / job, 3) == replies(out / "whole", 3)
     assert any(row.get("rollout/tied_groups") for row in metrics(out / "whole"))
     tag = "eval/OftenTied/environment/mean@1"
-    assert [row[tag] for row in metrics(out / "resumed")] == [row[tag] for row in metrics(out / "whole")]
+    assert [row[tag] for row in metrics(out / job)] == [row[tag] for row in metrics(out / "whole")]
     trained = {reply["prompt"] for step in (1, 2, 3) for reply in replies(out / "whole", step)}
     held_out = {reply["prompt"] for reply in lines(out / "whole" / "evaluations" / "step3.jsonl")}
     assert len(held_out) == 3 and len(trained) > 3 and not trained & held_out
 
 
+@pytest.mark.slow
 def test_a_base_model_plays_without_a_chat_template(llama, tmp_path):
     assert_plain_episodes(llama, run(llama, tmp_path, f"{ONE_GRADIENT} {THREE_TURNS} --chat_template none"))
 
@@ -116,6 +129,7 @@ def test_only_the_policys_tokens_count(llama, tmp_path):
     assert logged["sync/logprob_gap"] < 1e-4
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_kl_and_entropy_are_means_over_the_policys_tokens(llama, tmp_path):
     with torch.enable_grad():
@@ -153,6 +167,7 @@ def calling(folder, name, **arguments):
     return f"--chat_template {folder}/tools.jinja --reply_prefix <tool_call>{call}</tool_call> --generate_max_len 400"
 
 
+@pytest.mark.slow
 def test_tools_are_called_and_counted(llama, tmp_path):
     more = f"--tools {GAMES}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i}"} for i in range(3)])
@@ -162,6 +177,7 @@ def test_tools_are_called_and_counted(llama, tmp_path):
     assert metrics(out)[0]["rollout/tool_errors"] == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_calls_no_tool_is_warned_once(llama, tmp_path, capsys):
     calling(tmp_path, "add")
     run(llama, tmp_path, f"--tools {GAMES}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
@@ -197,6 +213,7 @@ def still_open(environments, **kwargs):
 '''
 
 
+@pytest.mark.slow
 def test_an_environment_written_for_trl_runs_unchanged(llama, tmp_path, user_code):
     file, peek = user_code(COUNTER)
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "Go.", "start": 100 * i, "notes": []} for i in range(2)])
@@ -241,6 +258,7 @@ def game(user_code):
     return write
 
 
+@pytest.mark.slow
 def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path, game):
     """The first episode's first step returns only once the eleven others have played to the end."""
     step = "slow(self)"
@@ -258,12 +276,14 @@ def slow(game):
     assert sorted(len(list(same)) for _, same in groupby(peek("sorted(one.seed for one in seen)"))) == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_slow_resets_run_side_by_side(llama, tmp_path, game):
     more, peek = game(reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
     run(llama, tmp_path, f"{more} --max_steps 1")
     assert peek("len(seen)") == 12
 
 
+@pytest.mark.slow
 def test_an_environment_that_often_raises_stops_the_run_after_a_checkpoint(llama, tmp_path, game):
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "bad": row == 7} for row in range(9)])
     step = "assert not (self.bad and self.turns == 2 and is_broken)"
@@ -298,6 +318,7 @@ def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, game, reset, 
     assert peek("{one.closed for one in seen}") == {1}
 
 
+@pytest.mark.slow
 def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
     more, peek = game("self.threads = threading.active_count()", "return '', 0, True, False, {}")
     before = threading.active_count()
@@ -307,6 +328,7 @@ def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
     assert threading.active_count() < before + 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["reset", "step", "close"])
 def test_an_environment_that_fails_once_costs_one_episode(llama, tmp_path, game, method, capsys):
     head = f"""
@@ -324,6 +346,7 @@ Game.{method} = flaky
     assert printed.count("  | <bos>user: Begin.<end>assistant:") == 1
 
 
+@pytest.mark.slow
 def test_a_step_that_is_stuck_in_c_costs_no_other_episode(llama, tmp_path, game):
     """The others' instances die with its process, and are played again up to where they were."""
     once = tmp_path / "once"
@@ -353,6 +376,7 @@ def test_each_source_has_its_reward_and_a_stop_string_stays_in_the_text(llama, t
     assert stopped and all(re.search("[A-DX-Z]", text).end() == len(text) for text in stopped)
 
 
+@pytest.mark.slow
 def test_tied_groups_are_no_cause_for_a_warning_beside_an_entropy_bonus(llama, tmp_path, capsys):
     out = run(llama, tmp_path, "--rewards format --generate_max_len 2 --entropy_coef 0.1")
     assert all(row["rollout/tied_groups"] == 1 and row["actor/grad_norm"] > 0 for row in metrics(out))
