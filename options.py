@@ -19,6 +19,8 @@ from lora_grpo.errors import RunError, notice
 from lora_grpo.flags import cli, idle, inherit, logins, peers, values
 from lora_grpo.flags import config as config_file
 
+CPU_PASS, GPU_PASS = 768, 4096  # tokens
+
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
@@ -108,7 +110,7 @@ class Options:
     train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
     micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)
     micro_train_tokens: int | None = _update(
-        None, "most tokens a forward pass (default: 768 on a CPU, 4096 on a GPU, or twice the prompt)", at_least=1
+        None, f"most tokens a pass (default: {CPU_PASS} on a CPU, {GPU_PASS} on a GPU, or twice the prompt)", at_least=1
     )
     max_epochs: int = _update(1, "times that a step's replies are trained on", at_least=1)
     actor_learning_rate: float = _update(1e-5, "AdamW's rate; 1e-4 for the built-in task", at_least=0)
@@ -139,9 +141,7 @@ class Options:
 
     engine_type: Literal["auto", "builtin", "sglang"] = _engine("auto", "auto is SGLang on CUDA, where it can serve")
     engine_tp_size: int = _engine(1, "ranks that share one SGLang server", at_least=1)
-    engine_mem_util: float | None = _engine(
-        None, "share of free GPU memory for SGLang (default: 0.4)", above=0, below=1
-    )
+    engine_mem_util: float = _engine(0.4, "share of free GPU memory for SGLang", above=0, below=1)
     enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
     engine_url: tuple[str, ...] = _engine((), "SGLang servers that you run; key from $SGLANG_ADMIN_API_KEY")
     sync_method: Literal["auto", "merged", "adapter", "checkpoint"] = _engine(

@@ -20,7 +20,7 @@ from lora_grpo.agents.instance import Kind
 from lora_grpo.agents.resets import Resets
 from lora_grpo.agents.template import Template
 from lora_grpo.arithmetic import ARITHMETIC
-from lora_grpo.data import prompts
+from lora_grpo.data import preview, prompts
 from lora_grpo.data.chat import Chat
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError, first_line, notice
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _STEPS_A_PASS = 100
 _HELD_OUT_SEEDS = 64
 
-_SHOWN = 2000  # characters of the first prompt
+
 _SUCCESS = "environment/success"
 
 
@@ -295,15 +295,8 @@ class Episodes:
             )
         if not self._has_shown_prompt:
             self._has_shown_prompt = True
-            _show(prompt.text)
+            notice(f"The first prompt with its observation, as the model sees it:\n{preview.quoted(prompt.text)}")
         return prompt
-
-
-def _show(text: str) -> None:
-    if len(text) > _SHOWN:
-        text = f"{text[: _SHOWN // 2]} [... {len(text) - _SHOWN:,} more characters ...] {text[-_SHOWN // 2 :]}"
-    lines = [f"  | {line}" for line in text.split("\n")]
-    notice("\n".join(["The first prompt with its observation, as the model sees it:", *lines]))
 
 
 def _schema(outline: bytes, flag: str) -> Schema:

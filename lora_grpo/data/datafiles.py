@@ -177,7 +177,6 @@ def _read_dataset(source: str, split: str) -> Table:
 def _datasets() -> Any:
     import datasets  # slow to import, and JSON and CSV do without
 
-    datasets.disable_progress_bars()
     return datasets
 
 

@@ -13,12 +13,16 @@ def show_first_prompt(part: Screened) -> None:
     prompt, _ = reader.read(index, reader.table.rows[index])
     text = reader.chat.render(prompt.messages, prompt.tools, len(prompt.images)).replace(CUT, "")
     lines = [f"The first prompt ({prompt.where}), as the model sees it:"]
-    lines += [f"  | {line}" for line in _shortened(text, _SHOWN).split("\n")]
+    lines.append(quoted(text))
     gold = " or ".join(prompt.alternatives) or prompt.answer or "none"
     lines.append(f"  Gold answer: {_shortened(gold, _SHOWN // 10)}")
     if unused := reader.unused_columns:
         lines.append(f"  Unused columns, which only rewards and environments see: {', '.join(unused)}")
     notice("\n".join(lines))
+
+
+def quoted(prompt: str) -> str:
+    return "\n".join(f"  | {line}" for line in _shortened(prompt, _SHOWN).split("\n"))
 
 
 def _shortened(text: str, most: int) -> str:

@@ -45,7 +45,7 @@ def _name_idle_flags(opts: Options) -> None:
         "--flash_attn": opts.flash_attn and not has_flash,
         "--adam_offload": opts.adam_offload and not _on_gpu(),
         "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
-        "--engine_mem_util": opts.engine_mem_util and not (_on_gpu() and own_sglang),
+        "--engine_mem_util": opts.engine_mem_util != type(opts).engine_mem_util and not (_on_gpu() and own_sglang),
         "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
     }
     if flags := [flag for flag, unused in idle.items() if unused]:

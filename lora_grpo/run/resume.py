@@ -152,7 +152,7 @@ def _tell_changes(resumed: Checkpoint, opts: Options) -> None:
     defaults = {option.name: option.default for option in fields(opts)}  # for those that are newer than the run
     changes = []
     for name, value in now["options"].items():
-        was = options.get(name, defaults[name])
+        was = defaults[name] if options.get(name) is None else options[name]
         if options and name not in _LAUNCH_ONLY and _shown(was) != _shown(value):
             changes.append(f"--{name} was {_shown(was)} and is now {_shown(value)}")
     for file, digest in resumed.state.get("files", {}).items():

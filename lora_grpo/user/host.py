@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import ctypes
 import faulthandler
+import gc
 import inspect
 import os
 import pickle
@@ -154,8 +155,10 @@ class _Host:
         """This ends a loop in Python and any `await`, but not a call into C."""
         with self._stopping:
             if call := self._calls.pop(number, None):
+                gc.disable()  # in Python 3.11, a collection in here can free the other thread's frame under us
                 frame = getattr(call.awaitable, "cr_frame", None) or sys._current_frames()[call.thread]
                 stack = [(one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame)]
+                gc.enable()
                 self._send(number, "stopping", user_line(stack))
                 if call.awaited and not getattr(call.awaitable, "cr_running", False):
                     call.awaited.cancel()

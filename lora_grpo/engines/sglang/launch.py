@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from options import Options
 
 _TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME")
-_MEMORY_SHARE = 0.4
 _FEWEST_RUNNING = 128  # an evaluation sends more replies than a small step
 _MOST_RUNNING = 512  # the largest batch that SGLang itself captures a CUDA graph for, on any GPU
 _HOPPER, _BLACKWELL = 9, 10
@@ -56,7 +55,7 @@ def flags(base: Base, layers: list[str], opts: Options) -> list[str]:
 def _gpu_flags(base: Base, opts: Options) -> list[str]:
     # The server sees the same GPUs under the same numbers as we do, so CUDA IPC handles need no translation.
     words = ["--base-gpu-id", str(ranks.local_rank())]
-    words += ["--mem-fraction-static", str(opts.engine_mem_util or _MEMORY_SHARE)]
+    words += ["--mem-fraction-static", str(opts.engine_mem_util)]
     words += ["--max-running-requests", str(_running_requests(opts))]
     text = base.config.get_text_config()
     if opts.enable_engine_sleep:

@@ -1,6 +1,5 @@
 """An SGLang server that we start: on loopback, unable to outlive us, and with a cause when it fails."""
 
-import os
 import re
 import secrets
 import socket
@@ -118,5 +117,4 @@ def _reaper(group: int, folder: str) -> subprocess.Popen[bytes]:
     command = ["sh", "-c", script, "reaper", str(group), folder]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     assert reaper.stdin
-    os.register_at_fork(after_in_child=reaper.stdin.close)  # a reward's process pool would hold it open
     return reaper
