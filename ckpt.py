@@ -79,15 +79,17 @@ class Saver:
         for kind in _MOMENTS:
             parts[kind] = {name: moments[half][kind] for name, half in policy.adapter.items() if half in moments}
         names = {kind: list(part) for kind, part in parts.items()}
+        # AdamW counts on the GPU. Reading that here would wait for the device.
+        updates = next(iter(moments.values()))["step"].to("cpu", copy=True, non_blocking=True) if moments else 0
         copies = ranks.copy_to_first([fsdp.local(tensor) for part in parts.values() for tensor in part.values()])
-        updates = int(next(iter(moments.values()))["step"]) if moments else 0
-        state = {"step": step, "updates": updates, "engine_version": version, "data": self._position(), **more}
+        state = {"step": step, "engine_version": version, "data": self._position(), **more}
 
         def arrive() -> Snapshot | None:
             if not (by_rank := copies()):
                 return None
             whole = (torch.cat(shards) if len(shards) > 1 else shards[0] for shards in zip(*by_rank, strict=True))
-            return Snapshot(state | self._state, {kind: {name: next(whole) for name in names[kind]} for kind in names})
+            tensors = {kind: {name: next(whole) for name in names[kind]} for kind in names}
+            return Snapshot(state | {"updates": int(updates)} | self._state, tensors)
 
         return arrive
 

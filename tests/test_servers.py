@@ -366,8 +366,8 @@ def test_a_private_server_dies_with_its_trainer_even_if_a_reward_has_forked(llam
         assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
 
         trainer.kill()
-        wait_for(lambda: not alive(servers_own), 30)
-        assert alive([psutil.Process(int((tmp_path / "forking.py.pid").read_text()))])
+        assert int((tmp_path / "forking.py.pid").read_text()) in [member.pid for member in family]
+        wait_for(lambda: not alive(family), 30)
         files = [log, *(file for file in out.rglob("*") if file.is_file())]
         assert not any(key.encode() in file.read_bytes() for file in files)
     finally:

@@ -33,9 +33,8 @@ if TYPE_CHECKING:
     from options import Options
 
 # For an environment that makes its own prompts:
-_STEPS_A_PASS = 100
+_STEPS_AN_EPOCH = 100
 _HELD_OUT_SEEDS = 64
-
 
 _SUCCESS = "environment/success"
 
@@ -211,7 +210,7 @@ class Episodes:
         opts, shown = self.opts, (self._base.tokenizer, self._base.images, self.schemas)
         if not self._kind or opts.prompt_data != ARITHMETIC:
             return prompts.load(opts, *shown)
-        name, rows = self._kind.name, _STEPS_A_PASS * opts.rollout_batch_size
+        name, rows = self._kind.name, _STEPS_AN_EPOCH * opts.rollout_batch_size
         train, _ = prompts.blank(opts, *shown, name=name, rows=rows, held_out=0)
         if not opts.eval_steps and opts.mode == "train":
             return train, []
