@@ -198,6 +198,17 @@ def test_another_ckpt_path_is_named_and_no_log_is_ever_deleted(llama, tmp_path):
     assert (aside / "trajectories/step2.jsonl").read_bytes() == before[out / "trajectories/step2.jsonl"]
 
 
+def test_a_resume_finds_its_ckpt_path_but_a_copy_of_the_run_leaves_that_alone(llama, tmp_path):
+    out, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
+    run(llama, out, f"--ckpt_path {elsewhere} --max_steps 1 --max_ckpt_num 1")
+    for folder, steps in ((out, 2), (tmp_path / "copy", 3)):
+        if folder != out:
+            shutil.copytree(out, folder)
+        train_colocate.main(Options.parse(f"--save_path {folder} --load_checkpoint --max_steps {steps}".split()))
+        assert [path.name for path in elsewhere.iterdir()] == ["global_step2_lora"]
+    assert (tmp_path / "copy/global_step3_lora").exists()
+
+
 def test_a_ckpt_path_that_cannot_be_written_is_found_before_the_model_loads(llama, tmp_path, capsys):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match="--ckpt_path: cannot write"):

@@ -4,6 +4,7 @@ from contextlib import closing, contextmanager
 from itertools import groupby
 
 import torch
+from gpu_checks import plain
 from support import ROOT, assert_close, at_start, plain_logprobs, plain_model, replies, stored
 
 from lora_grpo.user import files
@@ -39,12 +40,7 @@ def assert_plain_episodes(model, out, pixels=lambda reply: None, per_reply=False
     policy, found = plain_model(model, out / "final_ckpt"), replies(out, 1)
     weights = at_start(policy, out)
     assert sum(turns_of(reply) == 3 for reply in found) >= len(found) / 3
-    for reply in found:
-        group = torch.tensor([one["reward"] for one in found if one["prompt_index"] == reply["prompt_index"]]).double()
-        advantage = (reply["reward"] - group.mean()) / (group.std() + 1e-6)
-        logp, gap = episode_gap(policy, reply, 0.7, pixels(reply))
-        assert gap < tolerance
-        tokens = len(logp) * len(found) if per_reply else sum(sum(one["mask"]) for one in found)
-        (-advantage * logp.sum() / tokens).backward()
+    logp = plain.textbook_backward(found, lambda one: plain_logprobs(policy, one, 0.7, pixels(one)), None, per_reply)
+    assert (plain.reported(found) - logp).abs().max() < tolerance
     ours = {name: 10 * moment for name, moment in stored(out, "exp_avg").items()}
     assert_close(ours, {name: weight.grad for name, weight in weights.items()}, tolerance)

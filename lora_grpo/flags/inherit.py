@@ -40,8 +40,8 @@ def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapp
     changed = {name for name, value in flags.items() if value != saved.get(name)}
     if saved.get("ckpt_path") == saved.get("save_path"):
         dropped.add("ckpt_path")  # which also lets a run's folder move
-    if "save_path" in changed and flags.get("mode", "train") == "train" and not flags.get("load_checkpoint"):
-        dropped.add("ckpt_path")  # a new run must not write among the old one's checkpoints
+    if "save_path" in changed and flags.get("mode", "train") == "train":
+        dropped.add("ckpt_path")  # a new run, or a copy, must not rotate the old one's checkpoints
     if flags.get("engine_url"):
         dropped.add("engine_type")
     if changed & {"engine_url", "max_staleness", "dtype", "engine_type", "target_modules"}:
