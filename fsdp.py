@@ -86,17 +86,9 @@ def _kept_whole(block: Any) -> Iterator[None]:
 @torch.no_grad()
 def _gather_again(shards: list[Any], block: nn.Module, inputs: Any) -> None:
     """FSDP2 keeps all of a block gathered or none, so its copy of the adapter would miss every update."""
-    copies, size = [weight.data for weight in block.parameters() if weight.requires_grad], dist.get_world_size()
-    if not copies:
-        return
-    widths = [math.ceil(len(copy) / size) * copy[0].numel() for copy in copies]  # of a shard with its padding
-    mine = copies[0].new_zeros(sum(widths))
-    for place, shard in zip(mine.split(widths), map(local, shards), strict=True):
-        place[: shard.numel()] = shard.flatten()
-    everyones = mine.new_empty(size * len(mine))
-    dist.all_gather_single(everyones, mine)
-    for copy, parts in zip(copies, everyones.view(size, -1).split(widths, 1), strict=True):
-        copy.copy_(parts.flatten()[: copy.numel()].view_as(copy))
+    if copies := [weight.data for weight in block.parameters() if weight.requires_grad]:
+        for copy, gathered in zip(copies, _gathered(shards, copies[0].dtype), strict=True):
+            copy.copy_(gathered)
 
 
 @torch.no_grad()
@@ -106,13 +98,23 @@ def whole(tensor: Tensor) -> Tensor:
         return local(tensor)
     if not tensor.placements[0].is_shard():  # a norm, of which each rank has a share
         return tensor.full_tensor()
-    # `full_tensor` would use gloo's coalesced gather, after which two of its threads can free the same memory.
-    shard, size = local(tensor), dist.get_world_size()
-    everyones = shard.new_empty(size, math.ceil(len(tensor) / size), *tensor.shape[1:])
+    return _gathered([tensor], tensor.dtype)[0]
+
+
+def _gathered(sharded: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Each of them whole, in one collective.
+
+    `full_tensor` would use gloo's coalesced gather, after which two of its threads can free the same memory.
+    """
+    size, shards = dist.get_world_size(), [local(tensor).flatten() for tensor in sharded]
+    widths = [math.ceil(len(tensor) / size) * math.prod(tensor.shape[1:]) for tensor in sharded]  # with the padding
+    everyones = shards[0].new_empty(size, sum(widths), dtype=dtype)
     mine = everyones[dist.get_rank()]
-    mine[: len(shard)] = shard
-    dist.all_gather_single(everyones.flatten(0, 1), mine)
-    return everyones.flatten(0, 1)[: len(tensor)]
+    for place, shard in zip(mine.split(widths), shards, strict=True):
+        place[: len(shard)] = shard
+    dist.all_gather_single(everyones.flatten(), mine)
+    pairs = zip(sharded, everyones.split(widths, 1), strict=True)
+    return [parts.flatten()[: tensor.numel()].view(tensor.shape) for tensor, parts in pairs]
 
 
 def local(tensor: Tensor) -> Tensor:

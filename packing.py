@@ -77,11 +77,13 @@ def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
     episodes, updates = _episodes(groups), []
     size = opts.train_batch_size or len(episodes)
     for first in range(0, len(episodes), size):
-        counted = [items for items in episodes[first : first + size] if not grpo.is_masked(items[0].reply, opts)]
-        lengths = [items[0].reply.episode_length for items in counted]
+        counted = [one for one in episodes[first : first + size] if not grpo.is_masked(one[0].reply, opts)]
+        lengths = [episode[0].reply.episode_length for episode in counted]
         weights = grpo.token_weights(lengths, opts.loss_agg_mode, opts.generate_max_len)
-        items = (item._replace(weight=weight) for items, weight in zip(counted, weights, strict=True) for item in items)
-        updates.append(_deal([item for item in items if grpo.has_gradient(item.reply, opts)], base, opts))
+        items: list[_Item] = []
+        for episode, weight in zip(counted, weights, strict=True):
+            items += [item._replace(weight=weight) for item in episode if grpo.has_gradient(item.reply, opts)]
+        updates.append(_deal(items, base, opts))
     return updates
 
 
