@@ -110,15 +110,33 @@ class Reply:
         self.logprobs += [0.0] * len(ids)
         self.mask += [0] * len(ids)
 
+    def cut_off(self) -> None:
+        """End it unfinished, on the policy's last token."""
+        while self.mask and not self.mask[-1]:
+            del self.ids[-1], self.logprobs[-1], self.mask[-1]
+        self.finished = False
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the policy is to write next. The engine appends it to `reply`, and sets `reply.finished`."""
+
+    prompt: Prompt
+    reply: Reply  # all that has followed the prompt, the world's tokens included
+    max_tokens: int  # of this turn: at least 1, and no more than `Sampling.max_tokens` leaves
+    stop_texts: tuple[str, ...] = ()  # in place of `Sampling.stop_texts`
+
 
 class World(Protocol):
     """The other side of one episode."""
 
-    def answer(self, reply: Reply) -> Future[list[int]]:
-        """Called after every turn, a cut-off one too, with `reply.finished` set for that turn. It does not block.
+    reply: Reply  # the episode with its branches, and the request's result once it is over
 
-        The result is the ids that stand before the next turn, which leave room for at least one token of it.
-        No ids end the episode, and an exception fails the request. The engine leaves `reply` alone meanwhile.
+    def next_turn(self) -> Future[Turn | None]:
+        """Called before the first turn and after each, a cut-off one too. It does not block.
+
+        None ends the episode, and an exception fails the request. If a turn has the same `reply` as the one before,
+        its ids have only grown. The engine leaves it alone meanwhile.
         """
 
 

@@ -20,7 +20,7 @@ from lora_grpo import loop
 from lora_grpo.agents.episodes import Episodes
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError
-from lora_grpo.records import Group, Reply, Request, Sampling
+from lora_grpo.records import Group, Request, Sampling
 from lora_grpo.run.rollout_report import Report
 from options import Options
 from rewards import Rewards
@@ -120,18 +120,18 @@ def play(tmp_path_factory):
         opts.environment = f"{folder}/world.py:Game" if game is True else game or ""
         with closing(Episodes(opts, SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids))) as episodes:
             data, _ = episodes.load_prompts()
-            request, reply = Request(data[0], 0), Reply([], [], False)
+            request = Request(data[0], 0)
             episodes.begin([request], data, Sampling(1, limit, stop_ids=stop_ids, stop_texts=stop))
+            reply = request.worlds[0].next_turn().result().reply
             reply.between, reply.tokenizer, reply.prompt = [], tokenizer, request.prompt
             for turn in turns:
                 ids = tokenizer.encode(turn) if isinstance(turn, str) else turn
                 reply.add_sampled(ids, [-1.0] * len(ids))
                 reply.finished = ids[-1] in stop_ids or tokenizer.decode(ids).endswith(stop)
-                answer = request.worlds[0].answer(reply).result(60)
-                if not answer:
+                length = len(reply.ids)
+                if not request.worlds[0].next_turn().result(60):
                     return reply
-                reply.add_answer(answer)
-                reply.between.append(tokenizer.decode(answer))
+                reply.between.append(tokenizer.decode(reply.ids[length:]))
         raise AssertionError("the episode wants another turn")
 
     with watching(folder / "world.py"):  # so that one host serves all

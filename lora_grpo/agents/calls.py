@@ -25,7 +25,9 @@ class Call:
 
 
 @dataclass
-class Turn:
+class Said:
+    """One turn of the policy, as it is read."""
+
     content: str  # without the calls that parse
     calls: list[Call] = field(default_factory=list)
 
@@ -51,7 +53,7 @@ class Format:
     closing: str = ""  # a pattern; the end of the turn does as well
     thought: tuple[str, str] = ("<think>", "</think>")
 
-    def read(self, text: str, before: str, schemas: Sequence[Schema]) -> Turn:
+    def read(self, text: str, before: str, schemas: Sequence[Schema]) -> Said:
         """`before` is the chat up to the turn, in which the template may have opened a thought."""
         opens, closes = self.thought
         position = 0
@@ -78,17 +80,17 @@ class Format:
                 kept.append(text[kept_from : match.start()])
                 position = kept_from = end
         content = "".join(kept) + text[kept_from:]
-        return Turn(content.strip() if kept else content, calls)
+        return Said(content.strip() if kept else content, calls)
 
 
-def read_described(template: dict[str, Any], text: str, before: str, schemas: Sequence[Schema]) -> Turn:
+def read_described(template: dict[str, Any], text: str, before: str, schemas: Sequence[Schema]) -> Said:
     """By a tokenizer's `response_template`. `text` ends with its stop token. One broken call spoils the turn's all."""
     try:
         message = parse_response(text, template, prefix=before)
         calls = [_from_object(call, schemas) for call in message.get("tool_calls", [])]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        return Turn(text, [_broken(error)])
-    return Turn(message.get("content", ""), calls)
+        return Said(text, [_broken(error)])
+    return Said(message.get("content", ""), calls)
 
 
 def _up_to(pattern: re.Pattern[str], text: str, position: int) -> tuple[str, int]:

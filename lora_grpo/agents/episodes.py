@@ -1,7 +1,7 @@
 """Episodes: the policy's turns, with the answers of tools or of an environment between them.
 
-An episode is one `Reply`, whose ids only grow. After each turn the engine calls `Episode.answer`,
-which reads the turn, runs the user's code, and gives back the tokens that stand before the next.
+An episode is one `Reply`, whose ids only grow. After each turn the engine calls `Episode.next_turn`,
+which reads the turn, runs the user's code, and adds the tokens that stand before the next.
 Episodes are coroutines, so each waits for its own tools alone.
 """
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from lora_grpo import loop
 from lora_grpo.agents import instance, tools
-from lora_grpo.agents.calls import Call, Message, Schema, Turn
+from lora_grpo.agents.calls import Call, Message, Said, Schema
 from lora_grpo.agents.environment import Environment
 from lora_grpo.agents.instance import Kind
 from lora_grpo.agents.resets import Resets
@@ -26,7 +26,7 @@ from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError, first_line, notice
 from lora_grpo.grading.own import with_weight
 from lora_grpo.layers.models import Base
-from lora_grpo.records import Group, Prompt, Reply, Request, Sampling
+from lora_grpo.records import Group, Prompt, Reply, Request, Sampling, Turn
 from lora_grpo.user.workers import Failed, Workers, name_of
 
 if TYPE_CHECKING:
@@ -40,18 +40,32 @@ _SUCCESS = "environment/success"
 
 
 class Episode:
-    """The world's side of one reply. See `engine.World`."""
+    """The world's side of one reply. See `records.World`."""
 
     def __init__(self, run: Episodes, prompt: Prompt, sampling: Sampling, environment: Environment | None) -> None:
         self._run, self._prompt, self._sampling, self._environment = run, prompt, sampling, environment
+        self.reply = Reply([], [], finished=False)
         self.failure: Failed | None = None
         self._turns = 0
         self._turn_start = 0  # in the reply's ids
         self._past: list[Message] = []  # with stand-ins for the policy's turns
         self._before = prompt.text  # the rendered chat that the next turn goes on from
 
-    def answer(self, reply: Reply) -> Future[list[int]]:
-        return loop.start(self._answer(reply))
+    def next_turn(self) -> Future[Turn | None]:
+        if self.reply.ids:
+            return loop.start(self._after_answer())
+        first: Future[Turn | None] = Future()
+        first.set_result(self._turn())
+        return first
+
+    def _turn(self) -> Turn:
+        room = self._sampling.max_tokens - len(self.reply.ids)
+        return Turn(self._prompt, self.reply, room, self._sampling.stop_texts)
+
+    async def _after_answer(self) -> Turn | None:
+        ids = await self._answer(self.reply)
+        self.reply.add_answer(ids)
+        return self._turn() if ids else None
 
     async def _answer(self, reply: Reply) -> list[int]:
         await self._run.resets.wait_for_generators()
@@ -71,21 +85,21 @@ class Episode:
             reply.rewards.clear()
             return []
 
-    def _read_turn(self, reply: Reply) -> tuple[Turn, str | None]:
+    def _read_turn(self, reply: Reply) -> tuple[Said, str | None]:
         """Note the newest turn in the reply. Also gives its text, unless a stop token closed it."""
         ids, decode = reply.ids[self._turn_start :], self._run.chat.tokenizer.decode
         has_stop_token = ids[-1] in self._sampling.stop_ids
         text = decode(ids[:-1] if has_stop_token else ids)
         self._turns += 1
         reply.turns, reply.text = self._turns, self._run.chat.reply_prefix + text
-        turn = Turn(reply.text)
+        turn = Said(reply.text)
         if reply.finished:
             turn = self._run.template.read(text, decode(ids[-1:]) if has_stop_token else "", self._before)
         reply.messages.append(turn.message)
         reply.turn_rewards.append(0.0)
         return turn, None if has_stop_token else text
 
-    async def _act(self, turn: Turn, reply: Reply) -> list[Message]:
+    async def _act(self, turn: Said, reply: Reply) -> list[Message]:
         """What the world says to a turn. With nothing, the episode is over."""
         is_last = self._turns == self._run.opts.max_turns or not reply.finished
         if turn.calls and is_last:
@@ -106,7 +120,7 @@ class Episode:
             return []
         return [{"role": "user", "content": step.observation}]
 
-    async def _call_tools(self, turn: Turn, reply: Reply) -> list[Message]:
+    async def _call_tools(self, turn: Said, reply: Reply) -> list[Message]:
         """One after another, since a call may depend on what the one before it did."""
         answers: list[Message] = []
         for call in turn.calls:

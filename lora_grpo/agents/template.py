@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from jinja2 import TemplateError
 
 from lora_grpo.agents import calls
-from lora_grpo.agents.calls import Call, Message, Schema, Turn
+from lora_grpo.agents.calls import Call, Message, Said, Schema
 from lora_grpo.data.chat import CUT, Chat
 from lora_grpo.errors import RunError, first_line
 from lora_grpo.records import Prompt
@@ -53,17 +53,17 @@ class Template:
             kind = "tool results" if schemas else "further turns"
             raise RunError(f"the chat template has no place for {kind} ({first_line(error)}). {_ADVICE}") from error
 
-    def read(self, text: str, stop_token: str, before: str) -> Turn:
+    def read(self, text: str, stop_token: str, before: str) -> Said:
         """The turn whose sampled text is `text`, and which follows the rendered chat `before`."""
         text, before = self._chat.reply_prefix + text, before.removesuffix(self._chat.reply_prefix)
         if not self._schemas:
-            return Turn(text)
+            return Said(text)
         turns = [self._format.read(text, before, self._schemas)] if self._format else []
         if self._described:
             turn = calls.read_described(self._described, text + stop_token, before, self._schemas)
             # Its content is free of thinking. But it reads the text 1.50 as a number, and refuses some valid calls.
             if not turns or turns[0].calls == turn.calls:
-                return Turn(turn.content.removesuffix(stop_token), turn.calls)
+                return Said(turn.content.removesuffix(stop_token), turn.calls)
         return turns[0]
 
     def exchange(self, answers: Sequence[Message], said: str = "...") -> list[Message]:

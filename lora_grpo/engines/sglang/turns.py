@@ -8,13 +8,15 @@ import asyncio
 import base64
 import hashlib
 import io
+import itertools
+from concurrent.futures import Future
 from typing import Any
 
 from lora_grpo.engines.sglang.pool import Job, Pool
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.errors import RunError, notice
 from lora_grpo.layers.models import Base
-from lora_grpo.records import Reply, Sampling, World
+from lora_grpo.records import Reply, Sampling, Turn
 
 _LONGEST_REPEAT = 512  # that SGLang allows in a stop pattern
 
@@ -35,47 +37,57 @@ class Turns:
         return encoded
 
     async def sample(self, job: Job, sampling: Sampling, images: list[str]) -> list[Reply]:
-        replies = [Reply([], [], finished=False) for _ in range(sampling.n)]
-        await self._take_turn(job, sampling, images, replies, job.request.seed)
+        request = job.request
+        if not request.worlds:
+            replies = [Reply([], [], finished=False) for _ in range(sampling.n)]
+            turns = [Turn(request.prompt, reply, sampling.max_tokens, sampling.stop_texts) for reply in replies]
+            await self._take_turns(job, sampling, images, turns, request.seed)
+            return replies
+
+        coming = [world.next_turn() for world in request.worlds]
+        firsts = [turn for future in coming if future.done() and (turn := future.result())]
+        if len(firsts) == len(coming) and all(_are_alike(turn, firsts[0]) for turn in firsts):
+            await self._take_turns(job, sampling, images, firsts, request.seed)
+            coming = [world.next_turn() for world in request.worlds]
         episodes = [
-            asyncio.create_task(self._go_on(job, sampling, images, replies[number], world, number))
-            for number, world in enumerate(job.request.worlds)
+            asyncio.create_task(self._play(job, sampling, images, number, future))
+            for number, future in enumerate(coming)
         ]
         try:
             await asyncio.gather(*episodes)
         finally:
             for episode in episodes:
                 episode.cancel()  # the others, if one has failed
-        return replies
+        return [world.reply for world in request.worlds]
 
-    async def _go_on(
-        self, job: Job, sampling: Sampling, images: list[str], reply: Reply, world: World, number: int
+    async def _play(
+        self, job: Job, sampling: Sampling, images: list[str], number: int, coming: Future[Turn | None]
     ) -> None:
-        """Play an episode from the end of its first turn."""
-        # The shield leaves the world's future alone if this episode is cancelled.
-        while answer := await asyncio.shield(asyncio.wrap_future(world.answer(reply))):
-            if images and self._holds_placeholder(reply.ids + answer):
-                reply.finished = False
+        """One episode, from the turn that is coming to its end."""
+        for count in itertools.count():
+            turn = await asyncio.shield(asyncio.wrap_future(coming))  # the world's future is not ours to cancel
+            if not turn:
                 return
-            reply.add_answer(answer)
-            await self._take_turn(job, sampling, images, [reply], _seed(job.request.seed, number, len(reply.ids)))
+            if turn.prompt.images and self._holds_placeholder(turn.reply.ids):
+                turn.reply.cut_off()
+                return
+            await self._take_turns(job, sampling, images, [turn], _seed(job.request.seed, number, count))
+            coming = job.request.worlds[number].next_turn()
 
-    async def _take_turn(
-        self, job: Job, sampling: Sampling, images: list[str], replies: list[Reply], seed: int
-    ) -> None:
-        """Add one turn to each of `replies`, which are the same so far."""
-        prompt, so_far = job.request.prompt, replies[0].ids
-        counts = {"n": len(replies), "max_new_tokens": sampling.max_tokens - len(so_far), "sampling_seed": seed}
+    async def _take_turns(self, job: Job, sampling: Sampling, images: list[str], turns: list[Turn], seed: int) -> None:
+        """Sample turns that are alike. `images` are those of the request's prompt."""
+        prompt, so_far = turns[0].prompt, turns[0].reply.ids
+        counts = {"n": len(turns), "max_new_tokens": turns[0].max_tokens, "sampling_seed": seed}
         body = {
             "input_ids": [*prompt.bare_ids, *so_far],  # expanded image tokens would hang the server
             "image_data": images or None,
-            "sampling_params": _parameters(sampling) | counts,
+            "sampling_params": _parameters(sampling, turns[0].stop_texts) | counts,
             "return_logprob": True,
         }
         length = len(prompt.ids) + len(so_far)
         answers, server = await self._pool.generate(job, body)
-        for reply, answer in zip(replies, answers, strict=True):
-            _add_turn(reply, answer["meta_info"], sampling, server)
+        for turn, answer in zip(turns, answers, strict=True):
+            _add_turn(turn.reply, answer["meta_info"], sampling, server)
             if (read := answer["meta_info"]["prompt_tokens"]) != length:
                 raise RunError(
                     f"SGLang reads {prompt.where} as {read} tokens, and the trainer as {length}: "
@@ -96,15 +108,20 @@ class Turns:
         return bool(found)
 
 
-def _parameters(sampling: Sampling) -> dict[str, Any]:
+def _are_alike(one: Turn, other: Turn) -> bool:
+    is_same_chat = one.prompt is other.prompt and one.reply.ids == other.reply.ids
+    return is_same_chat and (one.max_tokens, one.stop_texts) == (other.max_tokens, other.stop_texts)
+
+
+def _parameters(sampling: Sampling, stop_texts: tuple[str, ...]) -> dict[str, Any]:
     parameters: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
     parameters |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # else the model's own defaults would apply
     parameters |= {"stop_token_ids": list(sampling.stop_ids), "ignore_eos": not sampling.stop_ids}
-    if sampling.stop_texts:
+    if stop_texts:
         # SGLang looks back as many tokens as a text usually takes, and would miss one that is spelt in more.
         # A pattern that never matches has it look back one token for each byte.
-        longest = max(len(text.encode()) for text in sampling.stop_texts)
-        parameters |= {"stop": list(sampling.stop_texts), "stop_regex": rf"\Z.{{{min(longest, _LONGEST_REPEAT)}}}"}
+        longest = max(len(text.encode()) for text in stop_texts)
+        parameters |= {"stop": list(stop_texts), "stop_regex": rf"\Z.{{{min(longest, _LONGEST_REPEAT)}}}"}
     return parameters
 
 
@@ -120,6 +137,6 @@ def _add_turn(reply: Reply, meta: dict[str, Any], sampling: Sampling, server: Se
     reply.finished = ending["type"] == "stop" or ids[-1] in sampling.stop_ids  # at the cap it may say "length"
 
 
-def _seed(group_seed: int, episode: int, position: int) -> int:
-    digest = hashlib.blake2b(repr((group_seed, episode, position)).encode(), digest_size=7).digest()
+def _seed(group_seed: int, episode: int, turn: int) -> int:
+    digest = hashlib.blake2b(repr((group_seed, episode, turn)).encode(), digest_size=7).digest()
     return int.from_bytes(digest, "big")
