@@ -48,19 +48,23 @@ def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, prod
 
 def _spelled_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Rule) -> Tensor:
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    return weights(scores(query, key, rule) + mask, rule, (-1, 1, 1)).to(value.dtype) @ value
+    return weights(scores(products(query, key), mask, rule), rule, (-1, 1, 1)).to(value.dtype) @ value
 
 
-def scores(query: Tensor, key: Tensor, rule: Rule) -> Tensor:
+def products(query: Tensor, key: Tensor) -> Tensor:
     """[..., queries, keys] in fp32: a bf16 score of 30 is off by up to 0.06, and so is its weight's logarithm."""
-    if query.is_cuda and query.dtype != torch.float32 and not torch.is_grad_enabled():  # this one has no backward
-        products = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
-        products = products.unflatten(0, query.shape[:-2])
-    else:
-        products = query.float() @ key.float().mT
+    if query.dtype == torch.float32:
+        return query @ key.mT
+    if query.is_cuda and not torch.is_grad_enabled():  # this one has no backward
+        found = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
+        return found.unflatten(0, query.shape[:-2])
+    return query.float() @ key.float().mT
+
+
+def scores(products: Tensor, mask: Tensor, rule: Rule) -> Tensor:
     if rule.cap:
-        return rule.cap * torch.tanh(products * (rule.scale / rule.cap))
-    return products.mul_(rule.scale)
+        return mask.add(torch.tanh(products * (rule.scale / rule.cap)), alpha=rule.cap)
+    return mask.add(products, alpha=rule.scale)
 
 
 def weights(masked_scores: Tensor, rule: Rule, sink_shape: tuple[int, ...]) -> Tensor:

@@ -22,6 +22,15 @@ class Overlay:
         if adapter is not self.adapter:
             self.adapter, self.scale, self._by_expert = adapter, scale, {}
 
+    def overwrite(self, adapter: Adapter) -> None:
+        """Another version of the adapter that is set, into the same tensors."""
+        for name, half in adapter.items():
+            self.adapter[name].copy_(half)
+        for name, (a, b, _) in self._by_expert.items():
+            new_a, new_b, _ = experts.factors(*adapters.pair(adapter, name), len(a), self.scale)
+            a.copy_(new_a)
+            b.copy_(new_b)
+
     def add(self, layer: str, rows: Tensor, output: Tensor) -> None:
         """Add its share to a linear layer's output, in place. Both are [tokens, width]."""
         if f"{layer}.lora_A.weight" in self.adapter:

@@ -53,30 +53,38 @@ def blocks(prompt: Prompt, image_token: int | None) -> list[tuple[int, ...]]:
     return [tuple(prompt.ids[start : start + BLOCK]) for start in range(0, end - BLOCK + 1, BLOCK)]
 
 
-def of_prompts(prompts: Sequence[Prompt], image_token: int | None) -> list[Segment]:
-    """The last segment of each prompt. A beginning that several have in common is one segment above them."""
+def of_prompts(prompts: Sequence[Prompt], image_token: int | None, known: Segment | None = None) -> list[Segment]:
+    """The last segment of each prompt. A beginning that several have in common is one segment above them.
+
+    `known` is such a beginning from an earlier call. The prompts that begin with it continue it.
+    """
     numbers: dict[tuple[int, tuple[int, ...]], int] = {}  # a number for each different beginning
+    roots = [known if known and _continues(prompt, known, image_token) else None for prompt in prompts]
     routes = []
-    for prompt in prompts:
-        route = [-1]
-        for block in blocks(prompt, image_token):
+    for prompt, root in zip(prompts, roots, strict=True):
+        route = [-2 if root else -1]
+        for block in blocks(prompt, image_token)[root.end // BLOCK if root else 0 :]:
             route.append(numbers.setdefault((route[-1], block), len(numbers)))
         routes.append(route[1:])
     users = Counter(number for route in routes for number in route)
 
     common: dict[int, Segment] = {}
     lasts = []
-    for prompt, route in zip(prompts, routes, strict=True):
-        parent, start = None, 0
+    for prompt, parent, route in zip(prompts, roots, routes, strict=True):
+        first = start = parent.end if parent else 0
         counts = [users[number] for number in route] + [1]
         for depth, number in enumerate(route):
             if counts[depth + 1] < counts[depth]:  # some prompts part ways after this block
                 if number not in common:
-                    common[number] = Segment(prompt.ids[start : (depth + 1) * BLOCK], parent)
+                    common[number] = Segment(prompt.ids[start : first + (depth + 1) * BLOCK], parent)
                 parent = common[number]
                 start = parent.end
         lasts.append(Segment(prompt.ids[start:], parent, prompt if prompt.images else None))
     return lasts
+
+
+def _continues(prompt: Prompt, root: Segment, image_token: int | None) -> bool:
+    return prompt.ids[: root.end] == root.ids and len(blocks(prompt, image_token)) * BLOCK >= root.end
 
 
 def still_needed(lasts: Iterable[Segment]) -> list[Segment]:

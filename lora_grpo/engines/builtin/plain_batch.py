@@ -1,11 +1,14 @@
 """Replies through the model's own attention and cache, for models that cannot share."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lora_grpo.engines.builtin import draw
+from lora_grpo.engines.builtin.rows import Row
 from lora_grpo.layers import decoder
 from lora_grpo.records import Prompt, Sampling
 
@@ -13,14 +16,15 @@ from lora_grpo.records import Prompt, Sampling
 class _Cohort:
     """Rows with one cache. Not every kind of cache can drop a row, so all read a token whenever one does."""
 
-    def __init__(self, model: Any, prompt: Prompt, size: int) -> None:
-        self._model, self._cache, self.size = model, None, size
-        self._unread = torch.tensor([prompt.ids] * size).to(decoder.device(model))
+    def __init__(self, model: Any, ids: list[int], size: int) -> None:
+        self._model, self._cache, self.size, self.length = model, None, size, len(ids)
+        self._unread = torch.tensor([ids] * size).to(decoder.device(model))
 
-    def logits(self, tokens: Tensor | None = None) -> Tensor:
-        """After the prompt, or after one more token in each row."""
-        if tokens is not None:
-            self._unread = torch.cat([self._unread, tokens[:, None]], 1)
+    def logits(self, tokens: list[int] | None = None) -> Tensor:
+        """After the first ids, or after one more token in each row."""
+        if tokens:
+            self._unread = torch.cat([self._unread, torch.tensor(tokens).to(self._unread.device)[:, None]], 1)
+            self.length += 1
         cached: dict[str, Any] = {} if self._cache is None else {"past_key_values": self._cache}
         output = self._model(input_ids=self._unread, **cached, use_cache=True, logits_to_keep=1)
         self._cache = output.get("past_key_values")
@@ -30,41 +34,43 @@ class _Cohort:
 
 
 class PlainBatch:
-    """It has the methods of `SharedBatch`. Episodes do not keep in step, so each is a cohort of its own."""
+    """See `rows.Batch`. A group is a cohort. Episodes do not keep in step, so each is one of its own."""
 
-    def __init__(self, model: Any, prompts: Sequence[Prompt], sampling: Sampling, episodes: bool) -> None:
-        self._model, self._prompts, self._n = model, prompts, sampling.n
-        self._cohort_size = 1 if episodes else sampling.n
-        self._rows: list[tuple[_Cohort, int]] = []
+    ahead = 1
 
-    def most_rows(self, memory: int) -> int:
-        return self._n  # more cohorts would not share a single product
+    def __init__(self, model: Any) -> None:
+        self._model, self.device, self.noise_width = model, decoder.device(model), draw.noise_width(model)
+        self._seats: dict[Row, tuple[_Cohort, int]] = {}
 
-    def join(self, numbers: Sequence[int]) -> Tensor:
-        size = self._cohort_size
-        cohorts = [_Cohort(self._model, self._prompts[i], size) for i in numbers for _ in range(self._n // size)]
-        self._rows += [(cohort, seat) for cohort in cohorts for seat in range(size)]
-        return torch.cat([cohort.logits() for cohort in cohorts])
+    def read(self, rows: Sequence[Row], to_come: Sequence[Prompt]) -> Tensor:
+        alike, found = defaultdict(list), {}
+        for row in rows:
+            alike[row if row.world else row.request].append(row)
+        for members in alike.values():
+            ids = members[0].turn.prompt.ids + members[0].turn.reply.ids
+            if members[0] in self._seats:
+                cohort = self._seats[members[0]][0]
+                for token in ids[cohort.length :]:  # one at a time, since some caches take no more once they hold any
+                    logits = cohort.logits([token])
+            else:
+                cohort = _Cohort(self._model, ids, len(members))
+                logits = cohort.logits()
+            for seat, row in enumerate(members):
+                self._seats[row], found[row] = (cohort, seat), logits[seat]
+        return torch.stack([found[row] for row in rows])
 
-    def pause(self, row: int) -> _Cohort:
-        return self._rows[row][0]
+    def steps(self, rows: Sequence[Row], noise: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        seats = [self._seats[row] for row in rows]
+        fed = {cohort: [0] * cohort.size for cohort, _ in seats}
+        for row, (cohort, seat) in zip(rows, seats, strict=True):
+            fed[cohort][seat] = row.turn.reply.ids[-1]
+        of_cohort = {cohort: cohort.logits(tokens) for cohort, tokens in fed.items()}
+        logits = torch.stack([of_cohort[cohort][seat] for cohort, seat in seats])
+        tokens, logps = draw.tokens(logits, noise[0], sampling.temperature, sampling.top_p)
+        return tokens[None], logps[None]
 
-    def rejoin(self, paused: Sequence[_Cohort], ids: Sequence[list[int]]) -> Tensor:
-        found = []
-        for cohort, unread in zip(paused, ids, strict=True):
-            # One at a time, since some caches take no more once they hold anything.
-            for token in torch.tensor(unread).to(decoder.device(self._model)):
-                logits = cohort.logits(token[None])
-            found.append(logits)
-            self._rows.append((cohort, 0))
-        return torch.cat(found)
+    def pause(self, row: Row) -> None:
+        pass
 
-    def keep(self, rows: list[int]) -> None:
-        self._rows = [self._rows[row] for row in rows]
-
-    def step(self, tokens: Tensor) -> Tensor:
-        fed = {cohort: tokens.new_zeros(cohort.size) for cohort, _ in self._rows}
-        for (cohort, seat), token in zip(self._rows, tokens, strict=True):
-            fed[cohort][seat] = token
-        logits = {cohort: cohort.logits(its_tokens) for cohort, its_tokens in fed.items()}
-        return torch.stack([logits[cohort][seat] for cohort, seat in self._rows])
+    def drop(self, row: Row) -> None:
+        self._seats.pop(row, None)

@@ -1,0 +1,156 @@
+"""The blocks of Llama and its like in a third of the launches. Other families keep transformers' own.
+
+Layers that read the same input are one product, and so are their adapters' halves. Queries and keys turn
+together, and a residual is added by the product before it.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_grpo import adapters
+from lora_grpo.adapters import Adapter
+from lora_grpo.layers import matmul
+from lora_grpo.layers.attention import Rule
+from lora_grpo.layers.linear import Frozen
+
+# The classes of transformers whose forward `Block` equals.
+FUSED = """LlamaDecoderLayer MistralDecoderLayer Qwen2DecoderLayer Qwen2MoeDecoderLayer Qwen3DecoderLayer
+    Qwen3MoeDecoderLayer Qwen2VLDecoderLayer Qwen2_5_VLDecoderLayer Qwen3VLTextDecoderLayer"""
+_WORTH_PACKING = 2**16  # numbers in a weight. For fewer, a call to oneDNN costs more than it saves
+
+
+class Product:
+    """Linear layers that read the same input, with their outputs side by side."""
+
+    def __init__(self, layers: dict[str, Frozen]) -> None:
+        self.layers = layers
+        self._widths = [layer.out_features for layer in layers.values()]
+        self._weight: Tensor | None = None  # of all layers, if a copy is allowed
+        self._bias: Tensor | None = None
+        self._halves: tuple[Tensor, Tensor] | None = None  # [in, ranks] and [ranks, out], with the scale
+
+    def join(self) -> None:
+        """Take over the weights that the layers have been sent since the last time."""
+        layers = list(self.layers.values())
+        parts: list[Tensor] = [layer.weight for layer in layers]
+        if all(part.is_meta for part in parts):
+            return
+        if self._weight is not None and any(part.is_meta for part in parts):
+            olds = self._weight.to_dense().split(self._widths)
+            parts = [old if part.is_meta else part for part, old in zip(parts, olds, strict=True)]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0].detach()
+        self._weight = matmul.packed(weight) if weight.numel() >= _WORTH_PACKING else weight
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.to("meta"), requires_grad=False)
+
+    def discard(self, names: Collection[str]) -> None:
+        if all(adapters.weight_name(name) in names for name in self.layers):
+            self._weight = None
+
+    def take(self, adapter: Adapter, scale: float) -> None:
+        """Move these layers' halves out of `adapter`. From the second time on they go into the same tensors."""
+        ours = {name: adapters.pair(adapter, name) for name in self.layers if f"{name}.lora_A.weight" in adapter}
+        if not ours:
+            return
+        a = torch.cat([a for a, _ in ours.values()])
+        widths = zip(self.layers, self._widths, strict=True)
+        b = torch.block_diag(*(ours[name][1] if name in ours else a.new_zeros(width, 0) for name, width in widths))
+        if self._halves:
+            self._halves[0].copy_(a.T)
+            self._halves[1].copy_(b.T)
+        else:
+            self._halves = a.T, b.T
+        self._scale = scale
+        for name in ours:
+            del adapter[f"{name}.lora_A.weight"], adapter[f"{name}.lora_B.weight"]
+
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """[tokens, in] to [tokens, out], plus `onto`, which it may overwrite."""
+        if self._weight is not None:
+            output = _linear(x, self._weight, self._bias, onto)
+        else:
+            parts = [layer.times(x) for layer in self.layers.values()]
+            output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            output = output if onto is None else onto.add_(output)
+        if self._halves:
+            output.addmm_(x @ self._halves[0], self._halves[1], alpha=self._scale)
+        return output
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None) -> Tensor:
+    if weight.is_mkldnn:
+        if onto is None:
+            return matmul.linear(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, onto, weight, bias, "add")
+    if onto is None:
+        return F.linear(x, weight, bias)
+    return (onto if bias is None else onto.add_(bias)).addmm_(x, weight.T)
+
+
+class _Rotation:
+    """Rotary positions, as what each half of a head adds to both halves. All blocks of a pass share them."""
+
+    def __init__(self) -> None:
+        self._cos: Tensor | None = None
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """`x` is [tokens, heads, dim]."""
+        half = x.shape[-1] // 2
+        if cos is not self._cos:
+            c, s = cos[0, :, :half], sin[0, :, :half]
+            self._cos, self._factors = cos, torch.cat([c, s, -s, c], 1).view(len(x), 1, 4, half).split(2, 2)
+        first, second = x.view(*x.shape[:2], 2, half).split_with_sizes((1, 1), 2)
+        return (first * self._factors[0]).addcmul_(second, self._factors[1]).view(x.shape)
+
+
+class Block:
+    def __init__(self, block: Any, name: str, rotation: _Rotation) -> None:
+        def product(owner: str, *layers: str) -> Product:
+            return Product({f"{name}.{owner}.{one}": block.get_submodule(f"{owner}.{one}") for one in layers})
+
+        self._block, self._attention, self._rotation = block, block.self_attn, rotation
+        self._norms = block.input_layernorm, block.post_attention_layernorm
+        self._key_heads = block.self_attn.k_proj.out_features // block.self_attn.head_dim
+        self._has_head_norms = hasattr(block.self_attn, "q_norm")
+        self.products = [product("self_attn", "q_proj", "k_proj", "v_proj"), product("self_attn", "o_proj")]
+        if hasattr(block.mlp, "gate_proj"):  # else it has experts
+            self.products += [product("mlp", "gate_proj", "up_proj"), product("mlp", "down_proj")]
+
+    def __call__(
+        self, hidden: Tensor, *, attention_mask: Any, position_embeddings: Sequence[Tensor], tree: Any, **_: Any
+    ) -> Tensor:
+        (qkv, out, *mlp), attention, x = self.products, self._attention, hidden[0]
+        heads = qkv(_normed(x, self._norms[0])).view(len(x), -1, attention.head_dim)
+        counts = (heads.shape[1] - 2 * self._key_heads, self._key_heads)
+        turning, value = heads.split_with_sizes((sum(counts), self._key_heads), 1)
+        if self._has_head_norms:
+            query, key = turning.split_with_sizes(counts, 1)
+            turning = torch.cat([_normed(query, attention.q_norm), _normed(key, attention.k_norm)], 1)
+        query, key = self._rotation(turning, *position_embeddings).transpose(0, 1)[None].split_with_sizes(counts, 1)
+        rule = Rule(attention.scaling, attention_mask.window)
+        x = out(tree.attend(attention.layer_idx, query, key, value.transpose(0, 1)[None], rule).reshape(len(x), -1), x)
+
+        normed = _normed(x, self._norms[1])
+        if not mlp:
+            return self._block.mlp(normed[None]).add_(x)
+        gate, up = mlp[0](normed).chunk(2, 1)
+        return mlp[1](self._block.mlp.act_fn(gate).mul_(up), x)[None]
+
+
+def _normed(x: Tensor, norm: Any) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+def fuse(model: Any) -> list[Product]:
+    """Replace the forward of the blocks that are known, in a model that reads a tree."""
+    rotation, products = _Rotation(), []
+    for name, module in model.named_modules():
+        if type(module).__name__ in FUSED.split():
+            module.forward = block = Block(module, name, rotation)
+            products += block.products
+    return products

@@ -1,0 +1,79 @@
+"""How many rows a call decodes together, and how long their memory is kept."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lora_grpo.engines.builtin import prefill
+from lora_grpo.engines.builtin.decoding import Decoding, even_rows
+from lora_grpo.engines.builtin.graphs import Graphs
+from lora_grpo.engines.builtin.plain_batch import PlainBatch
+from lora_grpo.engines.builtin.shared_batch import SharedBatch
+from lora_grpo.layers import decoder, matmul
+from lora_grpo.layers.head import Head
+from lora_grpo.layers.models import Base
+from lora_grpo.layers.paths import PlainPath
+from lora_grpo.layers.segments import Segment
+from lora_grpo.records import Request, Sampling
+
+_CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
+_CPU_CACHE_BYTES, _GPU_CACHE_SHARE = 2**30, 0.25
+_KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works, and with it the graphs
+
+
+class Sampler:
+    def __init__(self, model: Any, base: Base, graphs: Graphs, may_copy: bool) -> None:
+        self._model, self._base, self._graphs, self._may_copy = model, base, graphs, may_copy
+        self._example: Segment | None = None
+        self._kept: SharedBatch | None = None
+
+    def forget(self) -> None:
+        """Free the cache and the graphs. Call it when a tensor of the model is replaced, and not written into."""
+        self._kept = None
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        n, tokenizer = sampling.n, self._base.tokenizer
+        if self._base.why_plain:  # more cohorts than one would not share a single product
+            PlainPath(self._base).refuse_images(request.prompt for request in requests)
+            return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, n, n).run()
+
+        device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
+        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        rows, memory = (_GPU_ROWS, card * _GPU_CACHE_SHARE) if card else (_CPU_ROWS, _CPU_CACHE_BYTES)
+        a_row = self._bytes_a_row(requests, sampling)
+        most = max(n, int(memory / a_row))
+        wanted = even_rows(len(requests), n, min(rows, most))
+        slots = min(most, n * len(requests)) if episodes else wanted  # a row keeps its slot while it is away
+
+        batch = self._batch(slots, sampling.max_tokens)
+        batch.begin(episodes)
+        Decoding(batch, tokenizer, requests, sampling, wanted, slots).run()
+        if slots * a_row <= card * _KEPT_SHARE:
+            self._kept = batch
+
+    def _bytes_a_row(self, requests: Sequence[Request], sampling: Sampling) -> float:
+        """Measured on one token, since layers differ in what they keep."""
+        self._example = token = self._example or prefill.example(self._model)
+        a_token, states = (
+            sum(x.nbytes for xs in kept.values() for x in xs) for kept in (token.keys_values, token.states)
+        )
+        prompts = [request.prompt for request in requests]
+        common = prefill.long_beginning(prompts, self._base.image_token)
+        prompt = max(len(prompt.ids) for prompt in prompts) - (common.end if common else 0)
+        return states + a_token * (sampling.max_tokens + 2 * prompt / sampling.n)
+
+    def _batch(self, slots: int, tokens: int) -> SharedBatch:
+        batch, self._kept = self._kept, None
+        if batch and batch.own.slots >= slots and batch.own.tokens >= tokens:
+            return batch
+        del batch
+        head = Head.of(self._model)
+        if self._may_copy:
+            head = replace(
+                head, linear=partial(matmul.linear, weight=matmul.packed(head.linear.weight), bias=head.linear.bias)
+            )
+        assert self._example
+        return SharedBatch(self._model, self._base, head, self._example, slots, tokens, self._graphs)
