@@ -92,7 +92,8 @@ class Options:
     overlong_buffer_len: int | None = _reward(None, "how many tokens that is (default: a fifth)", at_least=1)
 
     tools: tuple[Any, ...] = _episodes((), "FILE.py:FUNCTION ..., which the model may call")
-    environment: Any = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's")
+    environment: Any = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's, or a factory of it")
+    agent: Any = _episodes("", "FILE.py:FUNCTION, which plays an episode by calling our OpenAI endpoint")
     max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
     rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
@@ -216,6 +217,11 @@ class Options:
         """Whether a teacher is the run's only signal."""
         return bool(self.teacher) and not (self.rewards or self.environment or self.overlong_buffer)
 
+    @property
+    def world_reads_rows(self) -> bool:
+        """Whether the user's code makes the prompt, from any column of a row or from none."""
+        return bool(self.environment or self.agent)
+
     def __post_init__(self) -> None:
         self._check_limits()
         self.target_modules = tuple(" ".join(self.target_modules).replace(",", " ").split())
@@ -255,6 +261,8 @@ class Options:
                 f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
                 "(--rollout_batch_size x --n_samples_per_prompt)"
             )
+        if self.agent and (self.tools or self.environment):
+            raise RunError("an --agent brings its own tools and plays its own episode: drop --tools and --environment")
         if self.overlong_buffer and (self.overlong_buffer_len or 0) > self.generate_max_len:
             raise RunError("--overlong_buffer_len is more than --generate_max_len")
         if self.pretrained_lora_path and self.init_lora_weights != "true":
@@ -306,6 +314,6 @@ def _of_built_in_task(options: Mapping[str, Any]) -> dict[str, Any]:
         defaults["max_steps"] = ARITHMETIC_STEPS
     if options["system_prompt_file"] or options["chat_template"] == "none":
         del defaults["system_prompt"]
-    if options["tools"]:
+    if options["tools"] or options["agent"]:
         del defaults["generate_max_len"]  # a call and its result need more room than a sum
     return defaults

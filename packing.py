@@ -77,7 +77,7 @@ def plan(groups: Sequence[Group], base: Base, opts: Options) -> list[Update]:
     episodes, updates = _episodes(groups), []
     size = opts.train_batch_size or len(episodes)
     for first in range(0, len(episodes), size):
-        counted = [one for one in episodes[first : first + size] if not grpo.is_masked(one[0].reply, opts)]
+        counted = [one for one in episodes[first : first + size] if one and not grpo.is_masked(one[0].reply, opts)]
         lengths = [episode[0].reply.episode_length for episode in counted]
         weights = grpo.token_weights(lengths, opts.loss_agg_mode, opts.generate_max_len)
         items: list[_Item] = []
@@ -109,13 +109,17 @@ def scored(
 
 
 def _episodes(groups: Sequence[Group]) -> list[list[_Item]]:
-    """The sequences of each. A branch has a prompt of its own, and so is a group of its own here."""
-    episodes, numbers, branch_numbers = [], count(), count(len(groups))
-    for group_number, group in enumerate(groups):
+    """The sequences of each. An agent chooses their prompts, and those that share one are a group here."""
+    episodes: list[list[_Item]] = []
+    numbers, group_numbers = count(), count()
+    for group in groups:
+        by_prompt: dict[Prompt, tuple[Group, int]] = {}
         for reply in group.replies:
-            episodes.append([_Item(next(numbers), group, group_number, reply)])
-            for prompt, branch in reply.branches:
-                episodes[-1].append(_Item(next(numbers), replace(group, prompt=prompt), next(branch_numbers), branch))
+            episodes.append([])
+            for prompt, sequence in reply.sequences(group.prompt):
+                if prompt not in by_prompt:
+                    by_prompt[prompt] = replace(group, prompt=prompt), next(group_numbers)
+                episodes[-1].append(_Item(next(numbers), *by_prompt[prompt], sequence))
     return episodes
 
 

@@ -114,14 +114,17 @@ class Probe:
         opts = self._opts
         if "sync/logprob_gap" not in metrics:
             # Every group was tied or stale, so score one reply under the version that it names.
-            group = groups[step % len(groups)]
-            sample = [replace(group, replies=group.replies[:1])]
+            sampled = [(group, reply) for group in groups for reply in group.replies if reply.ids]
+            if not sampled:  # no agent called the model
+                return
+            group, reply = sampled[step * len(groups[0].replies) % len(sampled)]
+            sample = [replace(group, replies=[reply])]
             logp, entropy = self._trainer.score(sample, opts.temperature, self._sync.adapters[group.version])
             metrics["sync/logprob_gap"] = (logp - _reported(sample)).abs().mean().item()
             metrics.setdefault("actor/entropy", entropy.mean().item())
             tokens = len(logp)
         else:
-            tokens = sum(reply.length for group in groups for reply in group.replies)
+            tokens = sum(reply.episode_length for group in groups for reply in group.replies)
         gap = metrics["sync/logprob_gap"]
         warn, stop = self._limits.warn, self._limits.stop
         cause = "Check the engine's log for a failed sync, and that nothing else changes its weights."

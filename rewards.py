@@ -94,7 +94,7 @@ class Rewards:
 
     def add(self, specs: Sequence[Spec]) -> None:
         for code, weight in map(with_weight, specs):
-            is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
+            is_ours = code in (*self._built_in, "environment", "agent", accuracy, format, brevity)
             name = name_of(code) if is_ours else self._own.load(code, len(self.weights) + 1)
             if name in self.weights:
                 raise RunError(f"--rewards names {name} twice")

@@ -15,6 +15,7 @@ from typing import Any
 import rewards
 from engine import Engine
 from lora_grpo import ranks
+from lora_grpo.agents.agent import Agent
 from lora_grpo.agents.episodes import Episodes
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError
@@ -38,7 +39,7 @@ class Rollout:
         scorer: Rewards,
         opts: Options,
         position: Any = None,
-        episodes: Episodes | None = None,
+        episodes: Episodes | Agent | None = None,
     ) -> None:
         """`position` is what `position()` gave in the run that this one continues."""
         self._engine, self._base, self._prompts, self._scorer, self._opts = engine, base, prompts, scorer, opts
@@ -152,7 +153,7 @@ class Rollout:
         groups = batch.wait()
         self._report.show_tracebacks(groups)
         batch.check(groups)
-        if self._episodes:
+        if isinstance(self._episodes, Episodes):
             self._episodes.count_unsuccessful(groups)
         return groups
 
@@ -160,7 +161,11 @@ class Rollout:
         """One group, as soon as it is sampled, while the engine goes on with the others."""
         opts, episodes = self._opts, self._episodes
         replies = await asyncio.shield(asyncio.wrap_future(request.replies))  # the future is not ours to cancel
-        if episodes:
+        if isinstance(episodes, Agent):
+            parts = episodes.settle(request, parts)
+            row = replace(request.prompt, text="")  # an answer does not go on from it, nor from a thought that it opens
+            await self._scorer.score_group(row, replies, parts)
+        elif episodes:
             await self._scorer.score_group(request.prompt, replies, parts, episodes.environments(request))
             await episodes.end(request, replies)  # only now, since a reward may read an environment
         else:
@@ -170,7 +175,8 @@ class Rollout:
         rewards.weigh(replies, parts)
         for reply in replies:
             if opts.overlong_buffer and opts.overlong_buffer_len and reply.reward is not None:
-                penalty = rewards.overlong(reply.length, opts.generate_max_len, opts.overlong_buffer_len)
+                longest = max(sequence.length for _, sequence in reply.sequences(request.prompt))
+                penalty = rewards.overlong(longest, opts.generate_max_len, opts.overlong_buffer_len)
                 reply.rewards["overlong"] = penalty
                 reply.reward += penalty
         return Group(request.prompt, replies, version)

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import functools
 import os
+import resource
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -28,6 +29,14 @@ def run(work: Coroutine[Any, Any, _T]) -> _T:
         work.close()
         raise RuntimeError("the event loop cannot wait for itself: make this call with `await asyncio.to_thread(...)`")
     return start(work).result()
+
+
+def allow_sockets(count: int) -> None:
+    """Make room for them beside the usual 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + count
+    if 0 < soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
 
 
 @functools.cache

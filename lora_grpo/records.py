@@ -59,7 +59,9 @@ class Reply:
     mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
     token_advantages: list[float] = field(default_factory=list)  # one for each token that the policy wrote
     columns: dict[str, list[float]] = field(default_factory=dict)  # any other such values; see `Pass.column`
+    prompt: Prompt | None = None  # the one that an agent chose, in place of the group's
     branches: list[tuple[Prompt, Reply]] = field(default_factory=list)  # further sequences of the same episode
+    first_break: str = ""  # why the first of them began
     messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
     turns: int = 1
     turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
@@ -84,8 +86,8 @@ class Reply:
         return self.length + sum(branch.length for _, branch in self.branches)
 
     def sequences(self, prompt: Prompt) -> list[tuple[Prompt, Reply]]:
-        """Each is trained on by itself, under the episode's one reward."""
-        return [(prompt, self), *self.branches]
+        """Each is trained on by itself, under the episode's one reward. An agent may have made none."""
+        return [(self.prompt or prompt, self), *self.branches] if self.ids else []
 
     def fail(self, why: str, traceback: str = "") -> None:
         """The first reason stands."""
@@ -119,7 +121,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class Turn:
-    """What the policy is to write next. The engine appends it to `reply`, and sets `reply.finished`."""
+    """What the policy is to write next. The engine appends it to `reply`, and sets `reply.finished`.
+
+    An engine that cannot go on from these tokens appends none.
+    """
 
     prompt: Prompt
     reply: Reply  # all that has followed the prompt, the world's tokens included

@@ -26,7 +26,17 @@ from support import (
     write_lines,
 )
 from test_vision import picture_task, processor_output
-from worlds import GAMES, PEEK, THREE_TURNS, assert_plain_episodes, episode_gap, turns_of, watching
+from worlds import (
+    AGENT,
+    GAMES,
+    PEEK,
+    THREE_TURNS,
+    assert_plain_agent,
+    assert_plain_episodes,
+    episode_gap,
+    turns_of,
+    watching,
+)
 
 from lora_grpo.errors import RunError
 
@@ -56,6 +66,8 @@ def out(request, tmp_path_factory, model, llama):
             jobs[job] = flags(model(job), out / job, f"{ONE_GRADIENT} {THREE_TURNS}")
         elif job in SYNCS:
             jobs[job] = flags(llama, out / job, f"{THREE_TURNS} --max_steps 2 {SYNCS[job]}")
+        elif job == "agent":
+            jobs[job] = flags(llama, out / job, f"{ONE_GRADIENT} {AGENT}:with_openai")
         elif job == "vision":
             pictures = f"{ONE_GRADIENT} {THREE_TURNS} --prompt_data {picture_task(out)}"
             jobs[job] = flags(model("qwen3_vl"), out / job, pictures)
@@ -70,6 +82,14 @@ def out(request, tmp_path_factory, model, llama):
 @of_jobs(*FAMILIES)
 def test_three_turns_on_two_ranks_give_the_plain_gradient(out, model, job):
     assert_plain_episodes(model(job), out / job)
+
+
+@of_jobs("agent")
+def test_an_agents_branches_on_two_ranks_give_the_plain_gradient(out, llama, job):
+    assert {len(episode) for episode in assert_plain_agent(llama, out / job)} == {3}
+    (logged,) = metrics(out / job)
+    assert (logged["rollout/branches"], logged["rollout/turns"]) == (3, 4)
+    assert logged["rollout/response_len"] == pytest.approx(logged["rollout/reward_agent/tokens"])
 
 
 @of_jobs("vision")

@@ -37,7 +37,7 @@ from lora_grpo.engines.sglang.engine import SglangEngine
 from lora_grpo.engines.sglang.server import Server, ServerError
 from lora_grpo.errors import RunError
 from lora_grpo.layers import models
-from lora_grpo.records import Request, Sampling
+from lora_grpo.records import Reply, Request, Sampling, Turn
 from lora_grpo.run.log import Log
 from options import Options
 
@@ -160,18 +160,24 @@ class Parrot:
     """A world that answers twice, once its gate is open."""
 
     def __init__(self, gate=None):
-        self.heard, self.gate = [], gate
+        self.heard, self.gate, self.reply = [], gate, Reply([], [], False)
 
-    def answer(self, reply):
-        self.heard.append(len(reply.ids))
-        if self.gate and len(self.heard) == 1:
-            return self.gate
-        answer = Future()
-        answer.set_result([7, 8, 9] if reply.finished and len(self.heard) < 3 else [])
-        return answer
+    def next_turn(self):
+        reply, turn = self.reply, Future()
+        if reply.ids:
+            self.heard.append(len(reply.ids))
+            if not reply.finished or len(self.heard) == 3:
+                turn.set_result(None)
+                return turn
+            reply.add_answer([7, 8, 9])
+        self.turn = Turn(self.prompt, reply, 400 - len(reply.ids))
+        turn.set_result(self.turn)
+        return self.gate if self.gate and len(self.heard) == 1 else turn
 
 
 def episodes(engine, base, prompt, worlds):
+    for world in worlds:
+        world.prompt = prompt
     request = Request(prompt, 1, worlds=worlds)
     engine.submit([request], Sampling(len(worlds), 400, stop_ids=base.stop_ids))
     return request.replies
@@ -185,7 +191,7 @@ def test_a_slow_world_holds_up_its_own_episode_and_the_drain(servers, llama, tmp
         drain.start()
         wait_for(lambda: len(fast.heard) == 3)
         assert len(slow.heard) == 1 and drain.is_alive()
-        slow.gate.set_result([7])
+        slow.gate.set_result(slow.turn)
         drain.join()
         assert len(slow.heard) == 3 and replies.done()
 

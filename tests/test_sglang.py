@@ -23,7 +23,7 @@ from support import (
     selected,
 )
 from test_vision import picture_task, processor_output
-from worlds import THREE_TURNS, assert_plain_episodes
+from worlds import AGENT, THREE_TURNS, assert_plain_agent, assert_plain_episodes
 
 from lora_grpo.engines.sglang import naming
 from lora_grpo.errors import RunError
@@ -34,6 +34,7 @@ JOBS = {
     "adapter": "--sync_method adapter --max_staleness 1 --max_steps 50 --actor_learning_rate 1e-3",
     "q_and_v": "--sync_method adapter --target_modules q_proj v_proj layers.1.mlp.gate_proj",
     "episodes": f"{ONE_GRADIENT} {THREE_TURNS} --sync_method adapter",
+    "agent": f"{ONE_GRADIENT} {AGENT}:with_openai --sync_method adapter",
     "merged": "--max_samples 3 --eval_steps 2 --max_eval_samples 3",  # the same prompts after every sync
     "resumed": "--max_steps 1",
     "resumed again": "--load_checkpoint",
@@ -66,10 +67,18 @@ def seen(folder):
     return json.loads((folder / "seen.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in list(JOBS)[:-3] if name not in ("resumed again", "episodes")])
+@pytest.mark.parametrize(
+    "name", [name for name in list(JOBS)[:-3] if name not in ("resumed again", "episodes", "agent")]
+)
 def test_the_engine_has_the_log_probs_of_the_saved_adapter(out, llama, name):
     assert not seen(out / name)["error"]
     assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 25, 50] if name == "adapter" else None)
+
+
+@pytest.mark.parametrize("name", ["agent"])
+def test_an_agents_branches_on_two_ranks_match_plain_peft(out, llama, name):
+    assert not seen(out / name)["error"]
+    assert {len(episode) for episode in assert_plain_agent(llama, out / name)} == {3}
 
 
 @pytest.mark.parametrize("name", ["episodes"])

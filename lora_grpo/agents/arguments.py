@@ -51,6 +51,8 @@ def _converted(value: Any, schema: Schema, is_text: bool = False) -> Any:
 
 def _options(schema: Schema) -> list[Schema]:
     """A union's members, each with one type."""
+    if not isinstance(schema, dict):  # JSON Schema allows true and false in its place
+        return [{"type": "any"}]
     if "anyOf" in schema:
         options = [option for member in schema["anyOf"] for option in _options(member)]
     else:

@@ -23,6 +23,11 @@ class Call:
     arguments: dict[str, Any] = field(default_factory=dict)
     error: str = ""  # why it cannot be run
 
+    @property
+    def parses(self) -> bool:
+        """It may still have arguments of the wrong types."""
+        return bool(self.arguments) or not self.error
+
 
 @dataclass
 class Said:
@@ -34,8 +39,7 @@ class Said:
     @property
     def message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.content}
-        parsed = [call for call in self.calls if call.arguments or not call.error]
-        functions = [{"name": call.name, "arguments": call.arguments} for call in parsed]
+        functions = [{"name": call.name, "arguments": call.arguments} for call in self.calls if call.parses]
         if functions:
             message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
         return message

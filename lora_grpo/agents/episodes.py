@@ -63,6 +63,9 @@ class Episode:
         return Turn(self._prompt, self.reply, room, self._sampling.stop_texts)
 
     async def _after_answer(self) -> Turn | None:
+        if len(self.reply.ids) == self._turn_start:  # the engine could not go on
+            self.reply.cut_off()
+            return None
         ids = await self._answer(self.reply)
         self.reply.add_answer(ids)
         return self._turn() if ids else None
@@ -111,8 +114,8 @@ class Episode:
             return []
         step = await self._environment.step(reply.text)  # a turn that was cut off too, or it would escape a penalty
         reply.turn_rewards[-1] = step.reward
-        if step.success is not None:
-            reply.rewards[_SUCCESS] = step.success
+        kept = {_SUCCESS: reply.rewards[_SUCCESS]} if _SUCCESS in reply.rewards else {}  # some games say it only once
+        reply.rewards = kept | {f"environment/{name}": value for name, value in step.numbers.items()}
         if step.observation is None:
             return []
         if is_last:
@@ -153,7 +156,7 @@ class Episode:
         """The answers as the template writes them. If they leave no room for a turn, the episode is cut off."""
         template, room = self._run.template, self._sampling.max_tokens - len(reply.ids)
         ids: list[int] = []
-        if self._may_fit("".join(answer["content"].strip() for answer in answers), room):
+        if template.may_fit(answers, room):
             self._before = template.render(self._prompt, self._past, answers)
             ids = template.between(self._before, answers[0]["role"], open_text, self._sampling.stop_texts)
         if not 0 < len(ids) < room:
@@ -164,16 +167,6 @@ class Episode:
         self._past += template.exchange(answers)
         self._turn_start = len(reply.ids) + len(ids)
         return ids
-
-    def _may_fit(self, text: str, room: int) -> bool:
-        """A long page is judged by its start. The margin is for the tokens that a cut splits."""
-        most = room + 16
-        length = 8 * most
-        while length < len(text):
-            if len(self._run.chat.encode(text[:length])) > most:
-                return False
-            length *= 2
-        return True
 
 
 class Episodes:
@@ -206,7 +199,7 @@ class Episodes:
             self.tools[self.schemas[-1]["function"]["name"]] = thing
         if code := self.opts.environment:
             flag, thing = f"--environment {name_of(code)}", self.workers.load(code, "--environment")
-            self._kind = kind = self.workers.ask(flag, instance.describe, thing)
+            self._kind = kind = self.workers.ask(flag, instance.describe, thing, name_of(code))
             self.schemas += [_schema(outline, flag) for outline in kind.tools.values()]
         names = [schema["function"]["name"] for schema in self.schemas]
         if twice := [name for name in names if names.count(name) > 1]:
@@ -221,18 +214,9 @@ class Episodes:
 
     def load_prompts(self) -> tuple[Prompts, list[Prompts]]:
         """As `prompts.load`, with the tools shown. An environment without --prompt_data gets empty rows."""
-        opts, shown = self.opts, (self._base.tokenizer, self._base.images, self.schemas)
-        if not self._kind or opts.prompt_data != ARITHMETIC:
-            return prompts.load(opts, *shown)
-        name, rows = self._kind.name, _STEPS_AN_EPOCH * opts.rollout_batch_size
-        train, _ = prompts.blank(opts, *shown, name=name, rows=rows, held_out=0)
-        if not opts.eval_steps and opts.mode == "train":
-            return train, []
-        if opts.eval_data:
-            raise RunError("--eval_data needs --prompt_data. Without both, an environment is evaluated on other seeds.")
-        seeds = opts.max_eval_samples or _HELD_OUT_SEEDS  # evaluation has seeds of its own, whatever the rows' numbers
-        _, held_out = prompts.blank(opts, *shown, name=name, rows=1, held_out=seeds)
-        return train, held_out
+        if self._kind and self.opts.prompt_data == ARITHMETIC:
+            return blank_prompts(self.opts, self._base, self.schemas, name_of(self.opts.environment))
+        return prompts.load(self.opts, self._base.tokenizer, self._base.images, self.schemas)
 
     def begin(self, requests: Sequence[Request], data: Prompts, sampling: Sampling) -> None:
         """Give each request a world for each reply, and add an environment's first observation to its prompt."""
@@ -310,6 +294,19 @@ class Episodes:
             self._has_shown_prompt = True
             notice(f"The first prompt with its observation, as the model sees it:\n{preview.quoted(prompt.text)}")
         return prompt
+
+
+def blank_prompts(opts: Options, base: Base, schemas: Sequence[Schema], name: str) -> tuple[Prompts, list[Prompts]]:
+    """Empty rows, for a world that makes its tasks from a seed."""
+    shown, rows = (base.tokenizer, base.images, schemas), _STEPS_AN_EPOCH * opts.rollout_batch_size
+    train, _ = prompts.blank(opts, *shown, name=name, rows=rows, held_out=0)
+    if not opts.eval_steps and opts.mode == "train":
+        return train, []
+    if opts.eval_data:
+        raise RunError(f"--eval_data needs --prompt_data. Without both, {name} is evaluated on other seeds.")
+    seeds = opts.max_eval_samples or _HELD_OUT_SEEDS  # evaluation has seeds of its own, whatever the rows' numbers
+    _, held_out = prompts.blank(opts, *shown, name=name, rows=1, held_out=seeds)
+    return train, held_out
 
 
 def _schema(outline: bytes, flag: str) -> Schema:

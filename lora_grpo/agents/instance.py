@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lora_grpo.agents import tools
@@ -29,20 +29,27 @@ class Kind:
 class Step:
     observation: str | None  # None if the episode is over
     reward: float
-    success: float | None
+    numbers: dict[str, float] = field(compare=False)  # of its `info`, which may hold a time
 
 
-def describe(thing: int) -> Kind:
-    cls: Any = things[thing]
-    if not (inspect.isclass(things[thing]) and _has(cls, "reset")):
-        raise Refusal("is no environment", "it must be a class with a method reset")
-    if not _can_take(cls):
-        raise Refusal("needs arguments", "it is made with no arguments, so give them defaults, or subclass it")
-    steps = _has(cls, "step")
-    ours = {"reset", "get_reward", "close"} if _closes(cls) else {"reset", "get_reward"}
+def describe(thing: int, name: str) -> Kind:
+    """`thing` is a class, or a function that makes an instance."""
+    make = things[thing]
+    if not _can_take(make):
+        raise Refusal("needs arguments", "it is called with none, so give them defaults, or wrap it in a function")
+    sample: Any = make if inspect.isclass(make) else make()
+    if not _has(sample, "reset"):
+        raise Refusal("is no environment", "it must be a class with a method reset, or a function that makes one")
+    cls = sample if sample is make else type(sample)
+    steps, closes = _has(sample, "step"), _closes(cls)
+    ours = {"reset", "get_reward", "close"} if closes else {"reset", "get_reward"}
     methods = [] if steps else inspect.getmembers(cls, inspect.isfunction)
-    outlines = {name: tools.outline(one) for name, one in methods if not name.startswith("_") and name not in ours}
-    return Kind(thing, cls.__name__, steps, steps or _has(cls, "get_reward"), outlines)
+    outlines = {key: tools.outline(one) for key, one in methods if not key.startswith("_") and key not in ours}
+    kind = Kind(thing, name, steps, steps or _has(sample, "get_reward"), outlines)
+    if closes and sample is not make:
+        with suppress(Exception):  # it may expect a reset first
+            result_of(sample.close)
+    return kind
 
 
 def reset(key: int, thing: int, row: dict[str, Any], seed: int) -> str:
@@ -80,12 +87,9 @@ def step(key: int, text: str) -> Step:
     if not (isinstance(result, tuple | list) and len(result) == 5):
         raise Refusal(f"returned {result!r:.200}", "it must return (observation, reward, terminated, truncated, info)")
     observation, reward, terminated, truncated, info = result
-    success = info.get("success", info.get("is_success")) if isinstance(info, Mapping) else None
-    return Step(
-        observation=None if terminated or truncated else _observed(observation, info),
-        reward=_number(reward),
-        success=float(success) if success is not None and is_number(success) else None,
-    )
+    entries = info.items() if isinstance(info, Mapping) else ()
+    numbers = {"success" if key == "is_success" else str(key): float(one) for key, one in entries if is_number(one)}
+    return Step(None if terminated or truncated else _observed(observation, info), _number(reward), numbers)
 
 
 def call_tool(key: int, name: str, arguments: dict[str, Any]) -> tools.Result:

@@ -5,9 +5,11 @@ is ever rendered again. A stand-in that ends in a mark takes its place, and what
 after the mark is all that is tokenised.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from jinja2 import TemplateError
 
@@ -15,10 +17,12 @@ from lora_grpo.agents import calls
 from lora_grpo.agents.calls import Call, Message, Said, Schema
 from lora_grpo.data.chat import CUT, Chat
 from lora_grpo.errors import RunError, first_line
+from lora_grpo.grading.answers import conclusion
 from lora_grpo.records import Prompt
 
 _MARK = "Kx4endOfTurn9"
 _ANSWER = "Kx4answer9"
+_NAME = "Kx4name9"
 _QUESTION = [{"role": "user", "content": "?"}]
 _ADVICE = "Give a --chat_template that has, such as examples/tools.jinja for ChatML models."
 
@@ -44,6 +48,7 @@ class Template:
         self._described = getattr(chat.tokenizer, "response_template", None)
         self._format = None if self._described else calls.TAGGED
         self._seams: dict[str, _Seam] = {}
+        self._call = ('<tool_call>\n{"name": "', '", "arguments": ')  # what stands before and after a call's name
         try:
             if has_user_turns:
                 self._seams["user"] = self._find_seam({"role": "user", "content": _ANSWER})
@@ -68,21 +73,38 @@ class Template:
 
     def exchange(self, answers: Sequence[Message], said: str = "...") -> list[Message]:
         """A stand-in for a turn of the policy, and the world's answers to it."""
-        if answers[0]["role"] != "tool":
+        answers = self.guarded(answers)
+        results = list(itertools.takewhile(lambda answer: answer["role"] == "tool", answers))
+        if not results:
             return [{"role": "assistant", "content": said}, *answers]
-        requests, results = [], []
-        for number, answer in enumerate(answers, 1):
-            name, left = self._as_text(answer["name"]), len(answers) - number
+        requests = []
+        for number, result in enumerate(results, 1):
+            name, left = result["name"], len(results) - number
             call_id = f"call{left:05d}"  # Mistral's templates want nine characters, and write them after the mark
             function = {"name": name, "arguments": {} if left else {"value": said}}
             requests.append({"type": "function", "id": call_id, "function": function})
-            results.append(
-                answer | {"name": name, "tool_call_id": call_id, "content": self._as_text(answer["content"])}
-            )
+            result["tool_call_id"] = call_id
         if not self._writes_several_calls:
             requests = requests[-1:]
         content = "" if self._writes_calls else said
-        return [{"role": "assistant", "content": content, "tool_calls": requests}, *results]
+        return [{"role": "assistant", "content": content, "tool_calls": requests}, *answers]
+
+    def guarded(self, messages: Sequence[Message]) -> list[Message]:
+        """`Chat` guards special tokens. A tool must not forge `</tool_response>` either, which is often not one."""
+        return [
+            one | {key: self._as_text(one[key]) for key in ("name", "content")} if one["role"] == "tool" else one
+            for one in messages
+        ]
+
+    def may_fit(self, messages: Sequence[Message], room: int) -> bool:
+        """A long page is judged by its start. The margin is for the tokens that a cut splits."""
+        text, most = "".join(message["content"].strip() for message in messages), room + 16
+        length = 8 * most
+        while length < len(text):
+            if len(self._chat.encode(text[:length])) > most:
+                return False
+            length *= 2
+        return True
 
     def render(self, prompt: Prompt, past: Sequence[Message], answers: Sequence[Message]) -> str:
         """The chat of an episode: its prompt, its `past` exchanges, then a marked turn and these answers."""
@@ -108,8 +130,39 @@ class Template:
                 return self._chat.encode(rest)
         return self._chat.encode(text)
 
+    # What follows is for an agent, whose requests ask for more.
+
+    def appends(self, rendered: str, answers: Sequence[Message]) -> bool:
+        """Whether `between` holds all of these answers. Some templates move a system message to the top."""
+        if answers and answers[0]["role"] == "tool" and not self._schemas:
+            return False
+        after = rendered.partition(_MARK)[2].replace(CUT, "")
+        return all(answer["content"].strip() in after for answer in answers if answer["role"] == "system")
+
+    def opening(self, name: str, before: str) -> list[int]:
+        """The tokens with which a turn after `before` must begin, to call this tool; with no name, any."""
+        head, tail = self._call
+        opens, closes = (self._format or calls.TAGGED).thought
+        if before.rstrip().endswith(opens) and closes not in head:
+            head = f"{closes}\n{head}"
+        # They are cut from a whole call, so that they are the tokens that the policy would write itself.
+        ids = self._chat.encode(head + (name or self._schemas[0]["function"]["name"]) + tail)
+        lengths = [len(self._chat.tokenizer.decode(ids[:count])) for count in range(1, len(ids) + 1)]
+        if not name:
+            return ids[: sum(length <= len(head) for length in lengths)]
+        return ids[: sum(length <= len(head + name) for length in lengths) + 1]  # the one more ends the name
+
+    def apart(self, text: str, content: str, before: str) -> tuple[str, str]:
+        """The thinking in a turn's `text`, and its `content` without that."""
+        before = before.removesuffix(self._chat.reply_prefix).rstrip()
+        for opens, closes in (one.thought for one in calls.FORMATS):
+            opened = opens if before.endswith(opens) else ""
+            if opens in opened + text:
+                thought = (opened + text).partition(opens)[2].partition(closes)[0]
+                return thought.strip(), conclusion(content if closes in text else opened + content).strip()
+        return "", conclusion(content)
+
     def _as_text(self, text: str) -> str:
-        """`Chat` guards special tokens. A tool must not forge `</tool_response>` either, which is often not one."""
         return self._any_markup.sub(lambda token: token[0][0] + CUT + token[0][1:], text)
 
     # What follows is found out once, by trying the template.
@@ -129,8 +182,10 @@ class Template:
             return
         head = self._tried(result).partition(_MARK)[0]
         prompt = self._chat.render(_QUESTION, self._schemas).removesuffix(self._chat.reply_prefix)
-        prompt = re.sub(r"<[^<>]*$", "", _shared_start(head, prompt))  # <think> and <tool_call> begin alike
+        prompt = re.sub(r"<[^<>]*$", "", commonprefix([head, prompt]))  # <think> and <tool_call> begin alike
         turn = head.removeprefix(prompt) + _MARK + seam.rest_of_turn
+        named = self._tried(result | {"name": _NAME}).partition(_MARK)[0].removeprefix(prompt)
+        self._call = named.partition(_NAME)[::2]
         written = [Call(name, {"value": _MARK})]
         if self._described and calls.read_described(self._described, turn + seam.closer, prompt, ()).calls != written:
             return  # it describes another format than the template's
@@ -155,7 +210,7 @@ class Template:
             return _Seam(gap.partition(closer)[0], closer)
         # No stop token stands there. Then a call ends where a plain turn, as the last of a chat, would.
         plain_end = self._last_words({"role": "user", "content": _ANSWER})
-        rest_of_turn = _shared_start(gap, self._last_words(answer).removesuffix(plain_end))
+        rest_of_turn = commonprefix([gap, self._last_words(answer).removesuffix(plain_end)])
         token = self._any_markup.match(gap, len(rest_of_turn))
         return _Seam(rest_of_turn, token[0] if token and plain_end.strip() else "")
 
@@ -163,10 +218,3 @@ class Template:
         """What follows the mark in a chat that ends just before this answer."""
         turn = self.exchange([answer], _MARK)[0]
         return self._chat.render([*_QUESTION, turn], self._schemas, add_generation_prompt=False).partition(_MARK)[2]
-
-
-def _shared_start(one: str, other: str) -> str:
-    for length, (a, b) in enumerate(zip(one, other, strict=False)):
-        if a != b:
-            return one[:length]
-    return min(one, other, key=len)

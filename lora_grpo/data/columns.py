@@ -52,7 +52,7 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
             raise RunError(f"{table.source} has no column {key}. Its columns are: {', '.join(every)}. Set --{flag}.")
 
     prompt = opts.input_key or _prompt_column(sample)
-    if not (prompt or opts.prompt_template or opts.environment):
+    if not (prompt or opts.prompt_template or opts.world_reads_rows):
         raise RunError(
             f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
             "Set --input_key, or join several with --prompt_template."

@@ -65,7 +65,7 @@ class Reader:
         if images and marks not in (0, len(images)):
             raise ValueError(f"the prompt has {marks} {IMAGE} marks for {len(images)} images")
         says_something = any(message["content"].strip() for message in chat if message["role"] != "system")
-        if not (says_something or images or self.opts.environment):  # its first observation completes the prompt
+        if not (says_something or images or self.opts.world_reads_rows):  # its first observation completes the prompt
             raise ValueError(f"the prompt ({', '.join(self._prompt_columns)}) is empty")
 
         own_tools = messages.tool_schemas(self._nested(row, self.columns.tools))
@@ -187,7 +187,7 @@ class Reader:
 
 def needs_answers(opts: Options) -> bool:
     if not opts.rewards:
-        return not (opts.teacher or opts.environment)
+        return not (opts.teacher or opts.world_reads_rows)
     return any(str(spec).partition("=")[0] == "accuracy" for spec in opts.rewards)
 
 

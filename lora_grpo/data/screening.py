@@ -110,7 +110,7 @@ class _Screening:
         rest = {name: value for name, value in row.items() if name.lower() != self._reader.columns.images.lower()}
         whole = json.dumps(rest, sort_keys=True, default=_plain) + images
         # An environment may ask everyone the same, and keep the task in other columns.
-        question = hash(whole if opts.environment else _asked(prompt) + images)
+        question = hash(whole if opts.world_reads_rows else _asked(prompt) + images)
         if question in self._held_out:
             self._dropped["that repeat a held-out question"] += 1
             return
@@ -148,7 +148,7 @@ class _Screening:
             kept.missing_answer = self._no_answer(prompt.where)
         if gold.note:
             self._notes[gold.note] += 1
-        if not self._opts.environment:  # it may show the model any column
+        if not self._opts.world_reads_rows:  # it may show the model any column
             self._notes.update(unused.check(self._reader, prompt))
         if not prompt.images and any(IMAGE in message["content"] for message in prompt.messages):
             self._stray_marks.append(prompt.where)

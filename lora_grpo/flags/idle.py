@@ -47,7 +47,7 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
         ("--use_kl_loss", not opts.use_kl_loss, "init_kl_coef kl_estimator"),
         ("--teacher", not opts.teacher, "teacher_coef"),
         ("--rewards", opts.teacher_alone, "advantage_estimator"),
-        ("--tools or --environment", not (opts.tools or opts.environment), "max_turns"),
+        ("--tools, --environment or --agent", not (opts.tools or opts.world_reads_rows), "max_turns"),
         ("--prompt_data", bool(opts.environment) and opts.prompt_data == ARITHMETIC and not opts.eval_data, _ROWS),
         ("brevity in --rewards", not has_brevity, "brevity_chars"),
         ("--overlong_buffer", not opts.overlong_buffer, "overlong_buffer_len"),

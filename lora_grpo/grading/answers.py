@@ -50,7 +50,7 @@ def is_right(response: str, gold: str) -> bool:
 
 def extract(response: str) -> str | None:
     """The single answer of a reply: the marked one, else the stated one, else its last value."""
-    text = _conclusion(response)
+    text = conclusion(response)
     tagged = _tagged(text)
     if tagged is not None:
         is_sentence = len(tagged) > LONGEST or notation.has_prose(tagged)
@@ -65,7 +65,7 @@ def extract(response: str) -> str | None:
 
 def marked(text: str) -> str | None:
     """The answer that `text` marks as final, outside its thinking: in a box, an `<answer>` tag or a `#### 18` line."""
-    text = _conclusion(text)
+    text = conclusion(text)
     if (tagged := _tagged(text)) is not None:
         return tagged[:LONGEST]
     if (boxed := _last_boxes(text)) is not None:
@@ -121,7 +121,7 @@ def _last_boxes(text: str) -> str | None:
     return ", ".join(dict.fromkeys(items)) if items else None
 
 
-def _conclusion(text: str) -> str:
+def conclusion(text: str) -> str:
     """What is not thinking. A thought that never closes takes the rest of the reply with it."""
     for opening, closing in _THOUGHTS:
         text = re.split(opening, re.split(closing, text)[-1])[0]
@@ -142,7 +142,7 @@ def _wording(response: str) -> str:
     answer = marked(response)
     if answer is not None:
         return answer
-    text = _conclusion(response)
+    text = conclusion(response)
     statements = _statements(notation.plain_signs(text))
     return _clause(statements[-1]) if statements else text
 
@@ -151,7 +151,7 @@ def _qualifier(given: str, response: str) -> str:
     """What a sentence adds to the answer that was picked out of it: a number's measure, or the value of an option."""
     if given == marked(response):
         return ""
-    text = _conclusion(response)
+    text = conclusion(response)
     text = notation.plain_signs(_tagged(text) or text)
     mention = re.compile(rf"(?<![\w.]){re.escape(given)}(?![.,]?\d)")
     statements = [statement for statement in _statements(text) if mention.search(statement)]

@@ -61,11 +61,11 @@ def describe(thing: int) -> Scorer:
 
 
 def as_ours(thing: int, *args: Any) -> list[Scores]:
-    return [_scores(result_of(files.things[thing], *args), {})]
+    return [as_scores(result_of(files.things[thing], *args), {})]
 
 
 def as_in_verl(thing: int, offered: dict[str, Any]) -> list[Scores]:
-    return [_scores(_with_keywords(files.things[thing], offered), {})]
+    return [as_scores(_with_keywords(files.things[thing], offered), {})]
 
 
 def as_in_trl(
@@ -90,7 +90,9 @@ def as_in_trl(
     scores = []
     for place, value in enumerate(values):
         parts = {name: column[place] for name, column in logged.items() if len(column) == count}
-        scores.append(_scores(None if isinstance(value, float) and math.isnan(value) else value, parts))  # as TRL does
+        scores.append(
+            as_scores(None if isinstance(value, float) and math.isnan(value) else value, parts)
+        )  # as TRL does
     return scores
 
 
@@ -106,7 +108,7 @@ def _with_keywords(function: Any, offered: dict[str, Any]) -> Any:
     return result_of(function, **offered)
 
 
-def _scores(value: Any, parts: dict[str, Any]) -> Scores:
+def as_scores(value: Any, parts: dict[str, Any]) -> Scores:
     if isinstance(value, Mapping):
         if "score" not in value:
             raise Refusal(f"returned a dict of {', '.join(map(str, value))}", "it must return a dict with a score")

@@ -15,7 +15,7 @@ from lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
 
 Spec = Code | tuple[Code, float]  # NAME[=WEIGHT], FILE.py:FUNCTION[=WEIGHT], a function, or a function and its weight
 
-_TAKEN = ("environment", "overlong", "std", "failures")  # as tags `rollout/reward_<name>`
+_TAKEN = ("environment", "agent", "overlong", "std", "failures")  # as tags `rollout/reward_<name>`
 
 
 def with_weight(spec: Spec) -> tuple[Code, float]:
@@ -41,8 +41,10 @@ class OwnRewards:
     def load(self, code: Code, number: int) -> str:
         """Give the name that it is logged under. If its own is taken, its file or its `number` tells it apart."""
         file, name = code.rpartition(":")[0] if isinstance(code, str) else "", name_of(code)
-        if isinstance(code, str) and not file.endswith(".py"):
-            raise RunError(f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
+        if isinstance(code, str) and not file:
+            raise RunError(
+                f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION or MODULE:FUNCTION"
+            )
         scorer = self._workers.ask(f"--rewards: {name}", conventions.describe, self._workers.load(code, "--rewards"))
         if name in (*self._built_in, *self._scorers, *_TAKEN):
             name = f"{Path(file).stem}_{name}" if file else f"{name}_{number}"

@@ -95,7 +95,7 @@ class Evaluator:
             example = example or trajectories.in_brief(groups[0])
             for group in groups:
                 _add_rewards(values, group)
-                facts["response_len"].append([reply.length for reply in group.replies])
+                facts["response_len"].append([reply.episode_length for reply in group.replies])
                 facts["truncated"].append([not reply.finished for reply in group.replies])
                 facts["reward_failures"].append([reply.reward is None for reply in group.replies])
             if self._teacher:  # KL is an expectation under sampling, which a greedy reply says little about

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from options import Options
 
 _LAUNCH_ONLY = {"load_checkpoint", "save_path", "ckpt_path"}  # a resume may change these without a word
-_NAME_FILES = ("rewards", "tools", "environment", "system_prompt_file", "chat_template")
+_NAME_FILES = ("rewards", "tools", "environment", "agent", "system_prompt_file", "chat_template")
 
 
 def starting_point(opts: Options) -> Checkpoint | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING
 
+from lora_grpo.data import preview
 from lora_grpo.errors import RunError, notice
 from lora_grpo.records import Group, Reply
 
@@ -14,12 +15,19 @@ if TYPE_CHECKING:
     from options import Options
 
 _PATIENCE = 3  # bad steps in a row before a warning
+_NO_REWARD = "the reward {} returned None for every reply of this step, so it had no effect. Does it lack a `return`?"
+_NO_REWARD_OF_AGENT = (
+    "the agent returned no reward, and the rows have no gold answers, so there is nothing to learn from. Return a "
+    "number, or give --rewards."
+)
 
 
 class Report:
     def __init__(self, opts: Options, sources: Sequence[str], rewards: Sequence[str], has_tools: bool) -> None:
         self._opts, self._sources, self._rewards, self._has_tools = opts, sources, rewards, has_tools
-        self._has_turns = bool(opts.tools or opts.environment)
+        self._has_turns = bool(opts.tools or opts.environment or opts.agent)
+        if opts.agent and (len(rewards) > 1 or opts.teacher):  # it need not return a reward
+            self._rewards = [name for name in rewards if name != "agent"]
         self._streaks: dict[str, int] = defaultdict(int)
         self._warned: set[str] = set()
         self._shown: set[str] = set()
@@ -28,17 +36,14 @@ class Report:
         """The tags of a step's groups. It warns, once a run, of what has been wrong for several steps."""
         tags = self._tags(groups)
         self._stop_if_nothing_scores(groups)
+        if self._opts.agent:
+            self._tell_of_branches(groups)
         self._warn_of_ties(tags)
         self._warn_of_cuts(tags)
         self._warn_of_worlds([reply for group in groups for reply in group.replies])
         for name in self._rewards:
-            self._warn(
-                f"none {name}",
-                tags.get(f"rollout/reward_{name}/none") == 1,
-                f"the reward {name} returned None for every reply of this step, so it had no effect. Does it lack a "
-                "`return`?",
-                patience=1,
-            )
+            message = _NO_REWARD_OF_AGENT if name == "agent" else _NO_REWARD.format(name)
+            self._warn(f"none {name}", tags.get(f"rollout/reward_{name}/none") == 1, message, patience=1)
         return tags
 
     def show_tracebacks(self, groups: Sequence[Group]) -> None:
@@ -58,10 +63,13 @@ class Report:
             values["tied_groups"].append(group.tied)
             for reply in group.replies:
                 values["reward_failures"].append(reply.reward is None)
-                values["response_len"].append(reply.length)
+                values["response_len"].append(reply.episode_length)
                 values["truncated"].append(not reply.finished)
                 if self._has_turns:
                     values["turns"].append(reply.turns)
+                if self._opts.agent:
+                    values["branches"].append(len(reply.sequences(group.prompt)))
+                elif self._has_turns:
                     values["tool_errors"].append(reply.tool_errors)
                 if reply.reward is None:
                     continue
@@ -76,6 +84,25 @@ class Report:
             if missing := len(scored) - len(values[f"reward_{name}"]):
                 tags[f"rollout/reward_{name}/none"] = missing / len(scored)
         return tags | {"rollout/reward_std": stdev(scored) if len(scored) > 1 else 0.0}
+
+    def _tell_of_branches(self, groups: Sequence[Group]) -> None:
+        """Once, since an agent that rewrites its history by accident costs several times the tokens."""
+        episodes = [(group.prompt.where, reply) for group in groups for reply in group.replies if reply.ids]
+        if not episodes or "branches" in self._shown:
+            return
+        self._shown.add("branches")
+        calls, counts = fmean(reply.turns for _, reply in episodes), [1 + len(reply.branches) for _, reply in episodes]
+        if first := episodes[0][1].prompt:
+            notice(f"The agent's first call, as the model sees it:\n{preview.quoted(first.text)}")
+        told = f"The agent calls the model {calls:.1f} times an episode"
+        if max(counts) == 1:
+            notice(f"{told}, in 1 branch: each call goes on from the one before it.")
+            return
+        where, reply = next(episode for episode in episodes if episode[1].branches)
+        notice(
+            f"{told}, in {fmean(counts):.1f} branches (at most {max(counts)}). Each branch is a sequence of its own to "
+            f"sample and to train on.\n  On {where}, {reply.first_break}."
+        )
 
     def _stop_if_nothing_scores(self, groups: Sequence[Group]) -> None:
         """A small step may lose all its replies to one failed call. Two in a row are no accident."""

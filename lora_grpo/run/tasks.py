@@ -1,4 +1,4 @@
-"""What a run works on: its prompts, its held-out sets, and its tools or environment."""
+"""What a run works on: its prompts, its held-out sets, and its tools, environment or agent."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from lora_grpo.agents.agent import Agent
 from lora_grpo.agents.episodes import Episodes
 from lora_grpo.data import prompts, prose
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError
+from lora_grpo.grading.own import with_weight
 from lora_grpo.layers.models import Base
 from lora_grpo.records import Prompt
 from lora_grpo.run.session import Session
@@ -26,8 +28,8 @@ _CALIBRATION_ROWS, _CALIBRATION_WIDTH = 16, 256
 class Task:
     train: Prompts
     held_out: list[Prompts]
-    episodes: Episodes | None
     default_rewards: tuple[str, ...]  # those that the run has without naming them
+    episodes: Episodes | Agent | None
 
     @property
     def has_images(self) -> bool:
@@ -39,6 +41,8 @@ class Task:
             if data.missing_answer:
                 raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
             prose.check(data, is_only_signal=rewards == ["accuracy"] and not opts.teacher)
+        if "agent" in rewards and not opts.agent:
+            raise RunError("--rewards agent needs an --agent")
         if opts.save_best and opts.mode == "train" and not self.held_out:
             raise RunError(
                 "--save_best needs an evaluation: give --eval_data or --eval_holdout, and --eval_steps above 0"
@@ -69,12 +73,28 @@ class Task:
 def load(opts: Options, base: Base, session: Session) -> tuple[Options, Task]:
     """The task, and the options with what the model and the task have settled."""
     opts = replace(opts, pretrain=base.name, prompt_max_len=_longest_prompt(opts, base))
+    if opts.agent:
+        return opts, _of_agent(session.own(Agent(opts, base)), opts)
     episodes = session.own(Episodes(opts, base)) if opts.tools or opts.environment else None
     train, held_out = episodes.load_prompts() if episodes else prompts.load(opts, base.tokenizer, base.images)
     rewards = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
     if not (rewards or opts.teacher):
-        rewards = ("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",)
-    return replace(opts, rewards=rewards), Task(train, held_out, episodes, rewards[len(opts.rewards) :])
+        rewards = _usual_rewards(train)
+    return replace(opts, rewards=rewards), Task(train, held_out, rewards[len(opts.rewards) :], episodes)
+
+
+def _of_agent(agent: Agent, opts: Options) -> Task:
+    """Whether it returns an answer or a reward shows only when it runs, so the run is ready for both."""
+    train, held_out = agent.load_prompts()
+    has_answers = not any(data.missing_answer for data in (train, *held_out))
+    rewards = _usual_rewards(train) if has_answers and not (opts.rewards or opts.teacher) else ()
+    if not any(with_weight(spec)[0] == "agent" for spec in opts.rewards):
+        rewards += ("agent",)
+    return Task(train, held_out, rewards, agent)
+
+
+def _usual_rewards(train: Prompts) -> tuple[str, ...]:
+    return ("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",)
 
 
 def _longest_prompt(opts: Options, base: Base) -> int:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -79,7 +78,13 @@ class Teacher:
     def kl(self, groups: Sequence[Group]) -> list[list[float]]:
         """For each reply, the mean over its tokens of the engine's log-prob minus the teacher's."""
         self.score(groups)
-        return [[fmean(r.written(r.logprobs)) - fmean(r.columns["teacher"]) for r in g.replies] for g in groups]
+
+        def mean_gap(sequences: list[tuple[Prompt, Reply]]) -> float:
+            gaps = (sum(one.logprobs) - sum(one.columns["teacher"]) for _, one in sequences)
+            return sum(gaps) / sum(one.length for _, one in sequences)
+
+        played = [[mean_gap(reply.sequences(g.prompt)) for reply in g.replies if reply.ids] for g in groups]
+        return [gaps for gaps in played if gaps]
 
     def _ends(self) -> dict[int, list[int]]:
         """Where the teacher would stop with a token of its own, that counts for the policy's end tokens.
@@ -103,7 +108,7 @@ class Teacher:
 
     def _readable(self, prompt: Prompt, reply: Reply) -> Reply:
         """The policy can sample from the padding of its vocabulary, where the teacher's may be shorter."""
-        if prompt.images and not self._base.images:
+        if (reply.prompt or prompt).images and not self._base.images:
             raise RunError(f"{prompt.where} has an image, but --teacher {self._base.name} is not a vision model")
         branches = [(start, self._readable(start, branch)) for start, branch in reply.branches]
         return replace(reply, ids=[min(token, self._vocabulary - 1) for token in reply.ids], branches=branches)

@@ -19,7 +19,7 @@ class Rows:
             for reply in group.replies:
                 shared: dict[str, Any] = {"episode": next(self._episodes), "weight_version": group.version}
                 shared |= {name: getattr(reply, name) for name in ("finished", "rewards", "reward", "advantage")}
-                for prompt, sequence in reply.sequences(group.prompt):
+                for prompt, sequence in reply.sequences(group.prompt) or [(group.prompt, reply)]:
                     yield _row(prompt, sequence) | shared
 
 

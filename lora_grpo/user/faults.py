@@ -48,6 +48,10 @@ class Fault:
             ends_run=isinstance(error, SystemExit),
         )
 
+    @property
+    def has_raised(self) -> bool:
+        return bool(self.traceback)
+
     def message(self, what: str, where: str) -> str:
         return f"{what} {self.did}{f' on {where}' if where else ''}{self.detail}"
 

@@ -37,7 +37,18 @@ def load_named(file: Path, name: str) -> None:
     """A file runs once, however many things are taken from it."""
     if file not in _modules:
         _modules[file] = _import(file)
-    module = _modules[file]
+    _take(_modules[file], name)
+
+
+def load_imported(module: str, name: str) -> None:
+    """From an installed package, or from one in the working folder."""
+    top = module.partition(".")[0]
+    if Path(top).is_dir() or Path(f"{top}.py").is_file():
+        _put_first(Path.cwd())
+    _take(importlib.import_module(module), name)
+
+
+def _take(module: ModuleType, name: str) -> None:
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise Refusal(f"has no function or class {name}", f"it has {', '.join(own) or 'none'}")

@@ -24,10 +24,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lora_grpo.loop import allow_sockets
 from lora_grpo.user import files
 from lora_grpo.user.faults import Fault, user_line
 
 _BEAT_SECONDS = 0.05
+_SOCKETS = 16384  # hundreds of agents, each with its calls or its pipes
 HEADER = 8  # bytes, which hold a message's length
 
 
@@ -173,12 +175,21 @@ class _Host:
             self._writer.flush()
 
 
+def _keep_loopback_from_proxies() -> None:
+    """An agent's client, or its program's, would send its chats and its key to $HTTP_PROXY."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    if listed != "*":
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{listed},127.0.0.1".lstrip(",")))
+
+
 def main() -> None:
     global _loop
     socket, stacks, *path = sys.argv[1:]
     files.aliases = Path(stacks).parent
     sys.argv[1:], sys.path[:] = [], [*path, str(files.aliases), str(files.OURS)]
     atexit.register(files.unload)  # first, so that it runs after the user's own
+    _keep_loopback_from_proxies()
+    allow_sockets(_SOCKETS)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, os.open(stacks, os.O_WRONLY))  # in C, so it needs no turn of the interpreter
     signal.signal = _watched_signal  # type: ignore[assignment]

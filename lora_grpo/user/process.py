@@ -37,9 +37,17 @@ class Interrupted(Exception):
         self.is_suspect = is_suspect
 
 
+Waiting = Callable[[], bool]  # whether a call waits for the trainer, which does not count against its time
+
+
+def never() -> bool:
+    return False
+
+
 @dataclass(eq=False)
 class _Call:
     seconds: float  # that it may take
+    is_waiting: Waiting
     outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     thread: tuple[int, int] | None = None  # Python's number and the system's, once it has begun
     used: float = 0.0
@@ -74,13 +82,20 @@ class Process:
         loop.start(self._listen(reader))
         loop.start(self._keep_time())
 
-    async def run(self, function: Callable[..., Any], args: tuple[Any, ...], seconds: float, on_main: bool) -> Any:
+    async def run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        seconds: float,
+        on_main: bool,
+        is_waiting: Waiting = never,
+    ) -> Any:
         """What `function(*args)` gives in the host, or a `Fault`: it raised, overran, or ended the process."""
         if not self.is_alive:
             raise Interrupted
         number, request = next(self._numbers), cloudpickle.dumps((function, args))
         self._writer.write(host.framed((number, "main" if on_main else "thread", request)))
-        call = self._calls[number] = _Call(seconds)
+        call = self._calls[number] = _Call(seconds, is_waiting)
         try:
             return await call.outcome
         finally:
@@ -139,7 +154,7 @@ class Process:
         charged = {holder} if holder else set(begun or self._calls.values())
         for number, call in self._calls.items():
             seconds, call.clock = time.monotonic() - call.clock, time.monotonic()
-            if call not in charged or call.is_overdue:
+            if call not in charged or call.is_overdue or call.is_waiting():
                 continue
             call.used += seconds
             if call.used < call.seconds:

@@ -18,9 +18,9 @@ from lora_grpo.user import files
 from lora_grpo.user.faults import Fault, words
 from lora_grpo.user.host import NeedsMainThread
 from lora_grpo.user.pool import Load, Pool, ask
-from lora_grpo.user.process import Interrupted, Process
+from lora_grpo.user.process import Interrupted, Process, Waiting, never
 
-Code = str | Callable[..., Any]  # FILE.py:NAME, or the function or class itself
+Code = str | Callable[..., Any]  # FILE.py:NAME, MODULE:NAME, or the function or class itself
 
 
 class Failed(Exception):
@@ -86,7 +86,9 @@ class Workers:
         if isinstance(code, str):
             path, _, name = code.rpartition(":")
             if not path.endswith(".py"):
-                raise RunError(f"{flag} {code}: write FILE.py:NAME")
+                if not all(part.isidentifier() for part in path.split(".")):
+                    raise RunError(f"{flag} {code}: write FILE.py:NAME or MODULE:NAME")
+                return f"{flag}: {path}", files.load_imported, (path, name)
             file, script = Path(path).expanduser().resolve(), sys.modules["__main__"]
             if not file.is_file():
                 raise RunError(f"{flag}: there is no file {path}")
@@ -109,7 +111,13 @@ class Workers:
         return loop.run(ask(process, flag, function, args))
 
     async def call(
-        self, what: str, where: str, function: Callable[..., Any], *args: Any, needs: Sequence[Kept] = ()
+        self,
+        what: str,
+        where: str,
+        function: Callable[..., Any],
+        *args: Any,
+        needs: Sequence[Kept] = (),
+        is_waiting: Waiting = never,
     ) -> Any:
         """`function(*args)` in the host. Its errors name `what` ("reward judge") and `where` (the row)."""
         shared, is_suspect = self._shared, False
@@ -126,14 +134,22 @@ class Workers:
                             if one.key not in process.kept:
                                 process.kept.add(one.key)
                                 await one.rebuild(process)
-                        return await self.run(process, what, where, function, *args)
+                        return await self.run(process, what, where, function, *args, is_waiting=is_waiting)
                     except Interrupted as interrupted:
                         is_suspect |= interrupted.is_suspect
                         process.kept -= {one.key for one in needs}  # half a call may have changed them
 
-    async def run(self, process: Process, what: str, where: str, function: Callable[..., Any], *args: Any) -> Any:
+    async def run(
+        self,
+        process: Process,
+        what: str,
+        where: str,
+        function: Callable[..., Any],
+        *args: Any,
+        is_waiting: Waiting = never,
+    ) -> Any:
         """One try."""
-        outcome = await process.run(function, args, self._timeout, what in self._shared.needs_main_thread)
+        outcome = await process.run(function, args, self._timeout, what in self._shared.needs_main_thread, is_waiting)
         if outcome is NeedsMainThread:
             self._shared.needs_main_thread.add(what)
             raise Interrupted

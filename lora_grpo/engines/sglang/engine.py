@@ -85,7 +85,7 @@ class SglangEngine:
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
         for request in requests:
             job = Job(request, self._live)
-            loop.start(self._pool.run(job, partial(self._turns.sample, job, sampling, self._turns.encoded_images(job))))
+            loop.start(self._pool.run(job, partial(self._turns.sample, job, sampling)))
 
     # Weights
 

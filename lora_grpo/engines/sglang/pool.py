@@ -71,7 +71,7 @@ class Pool:
     def add(self, host: Host) -> None:
         self.hosts.append(host)
         self._watchers.append(loop.start(self._watch(host)))
-        _allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
+        loop.allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
 
     def close(self) -> None:
         """Leave a user's servers as they were, and stop our own."""
@@ -240,14 +240,6 @@ async def _unload(host: Host, names: Collection[str], timeout: float = 60) -> No
     for name in list(names):
         await host.server.ask("/unload_lora_adapter", {"lora_name": name}, timeout)
         host.adapters.discard(name)
-
-
-def _allow_sockets(count: int) -> None:
-    """Make room for them beside the usual 1,024 open files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1024 + count
-    if 0 < soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
 
 
 def _none_left(hosts: list[Host]) -> RunError:

@@ -11,12 +11,13 @@ import io
 import itertools
 from concurrent.futures import Future
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lora_grpo.engines.sglang.pool import Job, Pool
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.errors import RunError, notice
 from lora_grpo.layers.models import Base
-from lora_grpo.records import Reply, Sampling, Turn
+from lora_grpo.records import Prompt, Reply, Sampling, Turn
 
 _LONGEST_REPEAT = 512  # that SGLang allows in a stop pattern
 
@@ -25,33 +26,33 @@ class Turns:
     def __init__(self, pool: Pool, base: Base) -> None:
         self._pool, self._base = pool, base
         self._warned = False
+        self._images: WeakKeyDictionary[Prompt, asyncio.Task[list[str]]] = WeakKeyDictionary()
 
-    def encoded_images(self, job: Job) -> list[str]:
+    def _encoded_images(self, prompt: Prompt) -> list[str]:
         """As the trainer sees them. This is slow, so it is not for the event loop's thread."""
         encoded = []
-        for source in job.request.prompt.images:
+        for source in prompt.images:
             assert self._base.images
             file = io.BytesIO()
             self._base.images.open(source).save(file, "PNG", compress_level=1)
             encoded.append("data:image/png;base64," + base64.b64encode(file.getvalue()).decode())
         return encoded
 
-    async def sample(self, job: Job, sampling: Sampling, images: list[str]) -> list[Reply]:
+    async def sample(self, job: Job, sampling: Sampling) -> list[Reply]:
         request = job.request
         if not request.worlds:
             replies = [Reply([], [], finished=False) for _ in range(sampling.n)]
             turns = [Turn(request.prompt, reply, sampling.max_tokens, sampling.stop_texts) for reply in replies]
-            await self._take_turns(job, sampling, images, turns, request.seed)
+            await self._take_turns(job, sampling, turns, request.seed)
             return replies
 
         coming = [world.next_turn() for world in request.worlds]
         firsts = [turn for future in coming if future.done() and (turn := future.result())]
         if len(firsts) == len(coming) and all(_are_alike(turn, firsts[0]) for turn in firsts):
-            await self._take_turns(job, sampling, images, firsts, request.seed)
+            await self._take_turns(job, sampling, firsts, request.seed)
             coming = [world.next_turn() for world in request.worlds]
         episodes = [
-            asyncio.create_task(self._play(job, sampling, images, number, future))
-            for number, future in enumerate(coming)
+            asyncio.create_task(self._play(job, sampling, number, future)) for number, future in enumerate(coming)
         ]
         try:
             await asyncio.gather(*episodes)
@@ -60,27 +61,26 @@ class Turns:
                 episode.cancel()  # the others, if one has failed
         return [world.reply for world in request.worlds]
 
-    async def _play(
-        self, job: Job, sampling: Sampling, images: list[str], number: int, coming: Future[Turn | None]
-    ) -> None:
+    async def _play(self, job: Job, sampling: Sampling, number: int, coming: Future[Turn | None]) -> None:
         """One episode, from the turn that is coming to its end."""
         for count in itertools.count():
             turn = await asyncio.shield(asyncio.wrap_future(coming))  # the world's future is not ours to cancel
             if not turn:
                 return
-            if turn.prompt.images and self._holds_placeholder(turn.reply.ids):
-                turn.reply.cut_off()
-                return
-            await self._take_turns(job, sampling, images, [turn], _seed(job.request.seed, number, count))
+            if not (turn.prompt.images and self._holds_placeholder(turn.reply.ids)):
+                await self._take_turns(job, sampling, [turn], _seed(job.request.seed, number, count))
             coming = job.request.worlds[number].next_turn()
 
-    async def _take_turns(self, job: Job, sampling: Sampling, images: list[str], turns: list[Turn], seed: int) -> None:
-        """Sample turns that are alike. `images` are those of the request's prompt."""
+    async def _take_turns(self, job: Job, sampling: Sampling, turns: list[Turn], seed: int) -> None:
+        """Sample turns that are alike."""
         prompt, so_far = turns[0].prompt, turns[0].reply.ids
+        if prompt.images and prompt not in self._images:
+            self._images[prompt] = asyncio.create_task(asyncio.to_thread(self._encoded_images, prompt))
+        images = await asyncio.shield(self._images[prompt]) if prompt.images else None
         counts = {"n": len(turns), "max_new_tokens": turns[0].max_tokens, "sampling_seed": seed}
         body = {
             "input_ids": [*prompt.bare_ids, *so_far],  # expanded image tokens would hang the server
-            "image_data": images or None,
+            "image_data": images,
             "sampling_params": _parameters(sampling, turns[0].stop_texts) | counts,
             "return_logprob": True,
         }
