@@ -8,7 +8,7 @@ then are older ones removed. Tensors are stored whole, so any rank count can res
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class Saver:
         self._tokenizer = serving.tokenizer_files(policy.base, opts) if ranks.rank() == 0 else {}
         self._state = resume.launch(opts) | {
             "format_version": saved.FORMAT_VERSION,
-            "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
+            "base": {"name": policy.base.name} | policy.fingerprint,
             "shape": shape(policy.base, settings, policy.layers),
             "tokenizer": sorted(self._tokenizer),
         }
@@ -83,6 +83,8 @@ class Saver:
         updates = next(iter(moments.values()))["step"].to("cpu", copy=True, non_blocking=True) if moments else 0
         copies = ranks.copy_to_first([fsdp.local(tensor) for part in parts.values() for tensor in part.values()])
         state = {"step": step, "engine_version": version, "data": self._position(), **more}
+        if self._trainer.loss_scale:
+            state["loss_scale"] = asdict(self._trainer.loss_scale)
 
         def arrive() -> Snapshot | None:
             if not (by_rank := copies()):
@@ -217,6 +219,8 @@ def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
     policy = trainer.policy
     checkpoint.check_base(policy.base.name, policy.fingerprint)
     policy.load(policy.sharded(checkpoint.adapter()))
+    if trainer.loss_scale:
+        trainer.loss_scale = replace(trainer.loss_scale, **checkpoint.state.get("loss_scale", {}))
     if checkpoint.state["updates"]:
         moments = {kind: policy.sharded(checkpoint.tensors(kind)) for kind in _MOMENTS}
         for name, weight in policy.adapter.items():

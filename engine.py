@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import torch
 from torch import Tensor
 
 import lora
@@ -19,11 +18,13 @@ from lora_grpo.engines.builtin.engine import BuiltinEngine
 from lora_grpo.engines.sglang import install, naming
 from lora_grpo.engines.sglang.engine import SglangEngine
 from lora_grpo.errors import RunError, notice
-from lora_grpo.layers.models import Base
+from lora_grpo.layers.models import DTYPES, Base
 from lora_grpo.records import Group as Group
 from lora_grpo.records import Reply as Reply
 from lora_grpo.records import Request, Sampling
 from options import Options
+
+_SMALL_BYTES = 10**9  # a model below this may be held twice, for speed
 
 
 class Engine(Protocol):
@@ -68,13 +69,16 @@ class Engine(Protocol):
 
 def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool) -> Options:
     """The options with `auto` settled for the dtype, the engine and the sync method."""
-    is_sglang = _uses_sglang(opts, base, settings, layers, has_images)
-    is_bf16, method = base.dtype == torch.bfloat16, opts.sync_method
-    if method == "auto":  # a merge samples faster, but only in fp32 is it exact
-        method = "adapter" if is_bf16 and not (is_sglang and naming.why_not_adapter(layers)) else "merged"
-    return replace(
-        opts, dtype="bf16" if is_bf16 else "fp32", engine_type="sglang" if is_sglang else "builtin", sync_method=method
-    )
+    if base.four_bits:
+        opts = _in_four_bits(opts, settings)
+    is_sglang, method = _uses_sglang(opts, base, settings, layers, has_images), opts.sync_method
+    dtype = next(name for name, one in DTYPES.items() if one == base.dtype)
+    if method == "auto":  # a merge samples faster, but it is a second copy, and only in fp32 is it exact
+        if is_sglang:
+            method = "merged" if dtype == "fp32" or naming.why_not_adapter(layers) else "adapter"
+        else:
+            method = "merged" if dtype == "fp32" and _is_small(base.skeleton()) else "adapter"
+    return replace(opts, dtype=dtype, engine_type="sglang" if is_sglang else "builtin", sync_method=method)
 
 
 def start(base: Base, skeleton: Any, layers: list[str], opts: Options) -> Engine:
@@ -82,11 +86,29 @@ def start(base: Base, skeleton: Any, layers: list[str], opts: Options) -> Engine
     ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
     if opts.engine_type == "sglang":
         return SglangEngine(base, layers, opts)
-    return BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), background=opts.max_staleness > 0)
+    may_copy = opts.sync_method != "adapter" or (_is_small(skeleton) and not base.four_bits)
+    return BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), opts.max_staleness > 0, may_copy)
+
+
+def _is_small(skeleton: Any) -> bool:
+    return sum(weight.nbytes for weight in skeleton.parameters()) < _SMALL_BYTES
+
+
+def _in_four_bits(opts: Options, settings: lora.Settings) -> Options:
+    if settings.rewrites_base or settings.init == "orthogonal":
+        raise RunError(
+            f"--init_lora_weights {settings.init} needs the unquantised base: use true, false, gaussian or eva"
+        )
+    if opts.sync_method not in ("auto", "adapter"):
+        raise RunError(f"--sync_method {opts.sync_method} cannot merge into a base in 4 bits: use adapter")
+    # SGLang would hold a second copy, so it must be asked for.
+    is_builtin = opts.engine_type == "auto" and not opts.engine_url
+    return replace(opts, sync_method="adapter", engine_type="builtin" if is_builtin else opts.engine_type)
 
 
 def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool) -> bool:
     inexact = install.why_inexact(base.config, opts.prompt_max_len + opts.generate_max_len, has_images)
+    inexact = inexact or install.why_not_quantised(base, opts.enable_engine_sleep or opts.engine_tp_size > 1)
     bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
     if opts.engine_url:
         if settings.rewrites_base:

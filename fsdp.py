@@ -19,9 +19,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 
-def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.device) -> None:
-    """Every rank calls this with the same model, whose parameters need values on rank 0 only."""
+def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.device, frozen: bool = True) -> None:
+    """Every rank calls this with the same model, whose parameters need values on rank 0 only.
+
+    Without `frozen`, only the adapter is sharded: for ranks that must hold the base whole anyway, to sample from it.
+    """
     size = dist.get_world_size()
+    frozen = frozen and size > 1  # one rank has nobody to share them with, and gathering would only copy them
     mesh = init_device_mesh(device.type, (size,))
     # The adapter is stored and reduced in fp32, but gathered, and so multiplied, in the base's dtype.
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -30,8 +34,7 @@ def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.d
     _receive([weight for weight in model.parameters() if weight not in in_blocks], dtype, device)
     for block in blocks:
         _receive(block.parameters(), dtype, device)
-        # One rank has nobody to share frozen weights with, and gathering them would only copy them.
-        ignored = {weight for weight in block.parameters() if not weight.requires_grad and size == 1}
+        ignored = {weight for weight in block.parameters() if not (weight.requires_grad or frozen)}
         fully_shard(block, mesh=mesh, mp_policy=precision, ignored_params=ignored, reshard_after_forward=True)
     _receive_buffers(model, device)
     rest = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
@@ -41,6 +44,8 @@ def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.d
 def _receive(weights: Iterable[nn.Parameter], frozen_dtype: torch.dtype, device: torch.device) -> None:
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else frozen_dtype
+        if not weight.is_floating_point():  # packed in 4 bits
+            dtype = weight.dtype
         if weight.is_meta:
             data = torch.empty(weight.shape, dtype=dtype, device=device)
         else:

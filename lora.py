@@ -262,10 +262,16 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def count(model: nn.Module) -> int:
+    """Its parameters. In 4 bits a byte holds two, and the other integers are their scales."""
+    plain = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
+    return plain + sum(2 * weight.numel() for weight in model.parameters() if weight.dtype == torch.uint8)
+
+
 def summary(model: Any) -> str:
     config, names = model.peft_config["default"], layers(model)
     kinds = ", ".join(dict.fromkeys(".".join(name.split(".")[-2 if _is_expert(name) else -1 :]) for name in names))
-    total, own = (sum(weight.numel() for weight in some) for some in (model.parameters(), parameters(model).values()))
+    total, own = count(model), sum(weight.numel() for weight in parameters(model).values())
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     if has_experts and not any(".experts." in name for name in names):

@@ -1,8 +1,9 @@
 """The trainer's weights to the engine, and the record of which version is live.
 
 `merged` sends W + scale * B @ A for the adapted layers, `checkpoint` sends the same through the
-disk, and `adapter` sends A and B. A merge is out of place, in fp32, and rounded once, at random:
-merging and unmerging in bf16 would wear the base weights down. `probe.py` proves that they arrive.
+disk, and `adapter` sends A and B: the built-in engine then multiplies with the trainer's own frozen
+weights. A merge is out of place, in fp32, and rounded once, at random: merging and unmerging in bf16
+would wear the base weights down. `probe.py` proves that they arrive.
 """
 
 import shutil
@@ -50,6 +51,8 @@ class Sync:
         if opts.enable_engine_sleep:
             self._engine.sleep()
             self._asleep, self._has_base = True, False
+            if self._policy.parking:
+                self._policy.parking.come_back()
         elif opts.sync_method != "adapter" and opts.sync_interval == 1 and not opts.max_staleness:
             self._engine.discard({adapters.weight_name(layer) for layer in self._policy.layers})
 
@@ -76,6 +79,8 @@ class Sync:
         ranks.now_in("a sync")
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
         if self._asleep:  # the weights need room that only the trainer can make; the KV cache gets what is left
+            if policy.parking:
+                policy.parking.leave()
             ranks.free_gpu_cache()
             engine.wake("weights")
         if self._opts.sync_method != "adapter":
@@ -141,6 +146,7 @@ class Sync:
 
     def _merged(self, weight: Tensor, adapter: Adapter, layer: str) -> Tensor:
         a, b = map(whole, adapters.pair(adapter, layer))
+        weight = weight.to(a.device)  # it may be parked
         if adapters.is_expert(layer):
             a, b = adapters.by_expert(a, b, len(weight))
             factors = (a.mT, b.mT) if self._experts[layer.rpartition(".")[0]].is_transposed else (b, a)
@@ -149,7 +155,7 @@ class Sync:
             exact = weight.float().addmm(b, a, alpha=self._policy.scale)
         if weight.dtype == torch.float32:
             return exact
-        merged = adapters.rounded(exact, adapters.weight_name(layer))
+        merged = adapters.rounded(exact, adapters.weight_name(layer), weight.dtype)
         change = exact.sub_(weight)  # how much of it is left is measured along it
         self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
         self._change = self._change + change.square().sum()

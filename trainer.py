@@ -20,6 +20,7 @@ from lora_grpo.errors import RunError
 from lora_grpo.layers import paths
 from lora_grpo.layers.policy import Policy
 from lora_grpo.run import memory
+from lora_grpo.run.scaling import LossScale
 from options import Options
 from packing import Pass, Update
 
@@ -31,6 +32,7 @@ class Trainer:
     def __init__(self, policy: Policy, opts: Options) -> None:
         self.policy, self._opts, self._path = policy, opts, paths.of(policy.base)
         self.optimizer = torch.optim.AdamW(policy.adapter.values(), betas=(0.9, 0.95), weight_decay=opts.l2, fused=True)
+        self.loss_scale = LossScale() if policy.base.dtype == torch.float16 else None
         self._step = 0
         self._sums: Counter[str] = Counter()  # over this rank's tokens of the step; they stay on the device
 
@@ -40,6 +42,8 @@ class Trainer:
         self._step, self._sums, norms = step, Counter(), []
         torch.manual_seed(hash((self._opts.seed, step, ranks.rank())) % 2**63)  # dropout repeats after a resume
         self.optimizer.param_groups[0]["lr"] = rate
+        if self.policy.parking:
+            self.policy.parking.come_back()
         with self._moments_on_device(), self._base_gathered_once(updates):
             self._score_before_training([update for update in updates if update])
             with self.policy.dropping_out():
@@ -55,21 +59,29 @@ class Trainer:
         if batch.old is None:
             batch.old = self._compared_with_engine(batch, logp.detach())
         value, logged = loss(logp, entropy, batch, self._opts)
-        (value * ranks.size()).backward()  # FSDP2 averages over ranks, and we want their sum
+        scale = self.loss_scale.value if self.loss_scale else 1
+        (value * (scale * ranks.size())).backward()  # FSDP2 averages over ranks, and we want their sum
         if not batch.is_filler:
             self._add(loss=value, **logged)
             self._sums["tokens"] += sum(batch.lengths)
 
     def apply(self) -> float:
         """Clip the gradient, take one step of AdamW, and give the norm. With no gradient, nothing moves."""
-        sharded = torch.nn.utils.clip_grad_norm_(self.policy.adapter.values(), self._opts.max_norm, foreach=True)
-        norm = fsdp.whole(sharded).item()
+        halves, scale = self.policy.adapter.values(), self.loss_scale
+        if scale and (grads := [fsdp.local(half.grad) for half in halves if half.grad is not None]):
+            torch._foreach_div_(grads, scale.value)
+        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(halves, self._opts.max_norm, foreach=True)).item()
         if not math.isfinite(norm):
-            raise RunError(
-                f"the gradient of step {self._step} is {norm}: lower --actor_learning_rate, or try --dtype fp32"
-            )
+            if not scale:
+                raise RunError(
+                    f"the gradient of step {self._step} is {norm}: lower --actor_learning_rate, or try --dtype fp32"
+                )
+            scale.overflowed(self._step)
+            norm = 0.0  # the update is skipped
         if norm > 0:
             self.optimizer.step()
+            if scale:
+                scale.held()
         self.optimizer.zero_grad()
         return norm
 
@@ -118,6 +130,8 @@ class Trainer:
         means |= {tag: value / tokens for tag, value in total.items()}
         if fresh:
             means["sync/logprob_gap"] = gap / fresh
+        if self.loss_scale:
+            means |= {"actor/loss_scale": self.loss_scale.value, "actor/skipped_updates": self.loss_scale.skipped}
         return means
 
     @contextmanager

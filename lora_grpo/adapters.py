@@ -74,12 +74,13 @@ def from_peft(tensors: Adapter) -> Adapter:
     return adapter
 
 
-def rounded(merged: Tensor, name: str) -> Tensor:
-    """An fp32 weight in bf16, each number rounded up or down at random, so that it is right on average.
+def rounded(merged: Tensor, name: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """An fp32 weight in 16 bits, each number rounded up or down at random, so that it is right on average.
 
-    To nearest, an update below half of bf16's spacing would vanish. The weight's name seeds the draw, so every
+    To nearest, an update below half of their spacing would vanish. The weight's name seeds the draw, so every
     rank and every run rounds alike.
     """
     generator = torch.Generator(merged.device if merged.is_cuda else "cpu").manual_seed(zlib.crc32(name.encode()))
-    bits = torch.randint(2**16, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
-    return bits.add_(merged.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+    spacing = 2**16 if dtype == torch.bfloat16 else 2**13  # in fp32's last places
+    bits = torch.randint(spacing, merged.shape, generator=generator, dtype=torch.int32, device=merged.device)
+    return bits.add_(merged.view(torch.int32)).bitwise_and_(-spacing).view(torch.float32).to(dtype)

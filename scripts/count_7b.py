@@ -134,7 +134,7 @@ def _as_rank_0_on_a_gpu(counter: _Counter) -> Iterator[None]:
         "lora_grpo.ranks.wait_for_device": synchronize,
         "lora_grpo.run.memory.free": lambda: _CARD_BYTES - counter.memory.now,
         # These read the weights' values.
-        "lora_grpo.layers.models.fingerprint": lambda model: "",
+        "lora_grpo.layers.models.fingerprint": lambda model: {},
         "lora_grpo.layers.proof.why_not": lambda model, blocks, device: "",
         "train_colocate.any": lambda halves: False,
     }

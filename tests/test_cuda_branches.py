@@ -97,7 +97,7 @@ def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device,
     base = models.describe(opts)
     policy = base.weights()
     lora.inject(policy, lora.Settings(rank=4))
-    patches.for_training(policy, lora.blocks(policy), lora.layers(policy), lora.experts(policy), False)
+    patches.for_training(policy, lora.blocks(policy), lora.layers(policy), lora.experts(policy), patches.NO_SAVINGS)
     sharing.share(policy)
     calls = []
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -1,10 +1,11 @@
 """Real FSDP2 ranks over gloo. One torchrun trains every job; each test reads some of the results."""
 
 import shutil
+from functools import partial
 
 import pytest
 import transformers
-from gpu_checks import tiny
+from gpu_checks import oracle, plain, tiny
 from jobs import needed, reads
 from support import (
     ONE_GRADIENT,
@@ -47,6 +48,10 @@ def out(request, tmp_path_factory, model, llama):
         "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload --sync_method merged",
         "thin": "--lora_rank 1",
         "adapter": "--sync_method adapter --enable_engine_sleep",
+        "one_copy": f"{ONE_GRADIENT} --sync_method adapter",
+        "nf4": f"{ONE_GRADIENT} --load_in_4bit",
+        "nf4_sharded": f"{ONE_GRADIENT} --load_in_4bit --enable_engine_sleep --offload_activations",
+        "fp16": f"{ONE_GRADIENT} --dtype fp16 --actor_learning_rate 0 --prompt_data {five}",
         "checkpoint": "--sync_method checkpoint",
         "ahead": "--max_staleness 2 --max_steps 6",
     }
@@ -101,6 +106,19 @@ def test_uneven_work_gives_the_plain_gradient(out, llama, model):
 def test_each_family_gives_the_plain_gradient(out, model, family):
     pixels = processor_output(model(family), out) if family in tiny.VISION_FAMILIES else lambda reply: None
     assert_plain_gradient(model(family), out / family, pixels)
+
+
+@reads("one_copy", "nf4", "nf4_sharded")
+def test_a_base_that_is_whole_or_in_four_bits_gives_the_plain_gradient(out, llama, monkeypatch):
+    assert_plain_gradient(llama, out / "one_copy")
+    monkeypatch.setattr("support.plain_model", partial(plain.model, four_bits=True))
+    for name in ("nf4", "nf4_sharded"):
+        assert_plain_gradient(llama, out / name)
+
+
+@reads("fp16")
+def test_fp16_takes_its_loss_scale_out_of_the_gradient(out):
+    assert oracle.gradient(oracle.Run(out / "fp16"))
 
 
 @reads("bf16")

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from accelerate import init_empty_weights
+from safetensors import safe_open
 
 from lora_grpo import ranks
 from lora_grpo.errors import RunError, first_line, notice
-from lora_grpo.layers import adapter_files
+from lora_grpo.layers import adapter_files, nf4
 from lora_grpo.layers.vision import FAMILIES, Images
 
 if TYPE_CHECKING:
     from options import Options
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # transformers does it as it loads them
 
 
 @dataclass
@@ -33,6 +39,7 @@ class Base:
     dtype: torch.dtype
     stop_ids: tuple[int, ...]
     why_plain: str = ""  # what the proof, once the weights are loaded, has against sharing prompts
+    four_bits: Any = None  # transformers' settings, if the base is held in NF4
 
     @property
     def image_token(self) -> int | None:
@@ -41,12 +48,20 @@ class Base:
     def weights(self) -> Any:
         """The model on the CPU. Only a download shows a progress bar."""
         hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-        try:
-            return self._auto_class().from_pretrained(self.name, dtype=self.dtype, **self._attention()).eval()
-        except OSError as error:
-            raise RunError(f"cannot load the weights of {self.name}: {first_line(error)}") from error
-        finally:
-            transformers.logging.set_tqdm_hook(hook)
+        with ExitStack() as stack:
+            stack.callback(transformers.logging.set_tqdm_hook, hook)
+            if ranks.device().type == "cpu":
+                stack.enter_context(patch("transformers.modeling_utils.safe_open", _open_unmapped))
+            try:
+                given = self._attention() | self._quantisation()
+                model = self._auto_class().from_pretrained(self.name, dtype=self.dtype, **given)
+            except OSError as error:
+                raise RunError(f"cannot load the weights of {self.name}: {first_line(error)}") from error
+        if self.four_bits:
+            nf4.adopt(model)
+        if stored_quantisation(self.config):
+            model._weight_conversions = None  # or saving it would try to undo the unpacking
+        return model.cpu().eval()
 
     def skeleton(self) -> Any:
         """The model with real buffers, but parameters that take no memory."""
@@ -54,15 +69,30 @@ class Base:
         with init_empty_weights(include_buffers=False):
             model = self._auto_class().from_config(config, dtype=self.dtype, **self._attention())
         model.tie_weights()
+        if self.four_bits:
+            nf4.in_skeleton(model, self.four_bits)
         return model.eval()
 
     def _auto_class(self) -> Any:
         has_tower = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
-    def _attention(self) -> dict[str, str]:
+    def _quantisation(self) -> dict[str, Any]:
+        method = stored_quantisation(self.config).get("quant_method")
+        if method in _DEQUANTISED:
+            return {"quantization_config": getattr(transformers, _DEQUANTISED[method])(dequantize=True)}
+        if self.four_bits and not method:  # a GPU quantises in a fraction of a CPU's time
+            return {"quantization_config": self.four_bits, "device_map": {"": ranks.device()}}
+        return {"device_map": {"": "cpu"}} if method else {}
+
+    def _attention(self) -> dict[str, Any]:
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         return {"attn_implementation": "eager"} if capped else {}  # fused attention would drop the cap in silence
+
+
+def _open_unmapped(file: str, **how: Any) -> Any:
+    """A mapped file stays resident, as a second copy, until the last of its tensors has been converted."""
+    return safe_open(file, **how | {"backend": "pread"})
 
 
 def describe(opts: Options, flag: str = "--pretrain") -> Base:
@@ -70,7 +100,7 @@ def describe(opts: Options, flag: str = "--pretrain") -> Base:
     name = _located(opts.pretrain, flag)
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        _check_trainable(config, f"{flag} {name}")
+        _check_trainable(config, f"{flag} {name}", opts.load_in_4bit)
         sees = config.model_type in FAMILIES and config.vision_config is not None
         images = Images(transformers.AutoProcessor.from_pretrained(name), opts.max_pixels) if sees else None
         if images:
@@ -87,8 +117,13 @@ def describe(opts: Options, flag: str = "--pretrain") -> Base:
     with suppress(OSError):
         ends = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-    bf16 = opts.dtype == "bf16" or (opts.dtype == "auto" and _has_fast_bf16())
-    return Base(name, config, tokenizer, images, torch.bfloat16 if bf16 else torch.float32, tuple(sorted(stop_ids)))
+    dtype = DTYPES[_fastest_dtype(config) if opts.dtype == "auto" else opts.dtype]
+    base = Base(name, config, tokenizer, images, dtype, tuple(sorted(stop_ids)))
+    if _is_nf4(stored := stored_quantisation(config)):
+        base.four_bits = transformers.BitsAndBytesConfig.from_dict(stored)
+    elif opts.load_in_4bit:
+        base.four_bits = nf4.settings(base.skeleton())
+    return base
 
 
 def _located(name: str, flag: str) -> str:
@@ -114,27 +149,59 @@ def _adapter_not_model(what: str) -> RunError:
     )
 
 
-def _check_trainable(config: Any, what: str) -> None:
-    for part in (config, config.get_text_config()):
-        if quantised := getattr(part, "quantization_config", None):
-            raise RunError(
-                f"{what} is quantised ({quantised.get('quant_method', 'by an unknown method')}), and the recipe "
-                "trains on bf16 or fp32 weights: use the unquantised model, or save a dequantised copy"
-            )
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    """How a checkpoint's weights are quantised; empty if they are not."""
+    own, of_text = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return own or of_text or {}
+
+
+def _is_nf4(stored: dict[str, Any]) -> bool:
+    return bool(stored.get("load_in_4bit")) and stored.get("bnb_4bit_quant_type") == "nf4"
+
+
+def _check_trainable(config: Any, what: str, load_in_4bit: bool) -> None:
+    stored = stored_quantisation(config)
+    method = stored.get("quant_method", "by an unknown method")
+    if stored and not _is_nf4(stored) and method not in _DEQUANTISED:
+        raise RunError(
+            f"{what} is quantised ({method}), and only NF4, FP8 and MXFP4 checkpoints can be read: use the "
+            "unquantised model, with --load_in_4bit if it is too large"
+        )
+    if load_in_4bit and method in _DEQUANTISED:
+        raise RunError(f"{what} is stored in {method}: drop --load_in_4bit, or use the unquantised model")
+    if (load_in_4bit or _is_nf4(stored)) and not importlib.util.find_spec("bitsandbytes"):
+        raise RunError(f"{what} in 4 bits needs one more package: pip install bitsandbytes")
     if config.is_encoder_decoder:
         raise RunError(f"{what} is an encoder-decoder model, and the recipe trains decoder-only ones")
 
 
-def fingerprint(model: Any) -> str:
-    """Tells base models apart, whatever their names and dtypes, by the first numbers of every matrix."""
-    firsts = (weight.detach().flatten()[:16].bfloat16().tolist() for weight in model.parameters() if weight.dim() == 2)
-    return hashlib.sha256(repr(sorted(firsts)).encode()).hexdigest()[:16]
+def fingerprint(model: Any) -> dict[str, str]:
+    """Tells base models apart, whatever their names, by the first numbers of every matrix.
+
+    The loaded numbers are the same in any file format, and the stored ones in any dtype and in 4 bits.
+    """
+    loaded = [weight.detach().flatten()[:16] for weight in model.parameters() if weight.dim() == 2]
+    stored = []
+    for file in Path(transformers.utils.cached_file(model.name_or_path, "config.json")).parent.glob(
+        "model*.safetensors"
+    ):
+        with safe_open(file, "pt") as tensors:
+            slices = map(tensors.get_slice, tensors.keys())
+            stored += [part[:1, :16].flatten().clone() for part in slices if len(part.get_shape()) == 2]
+    return {"fingerprint": _digest(loaded)} | ({"stored": _digest(stored)} if stored else {})
 
 
-def _has_fast_bf16() -> bool:
+def _digest(firsts: list[torch.Tensor]) -> str:
+    return hashlib.sha256(repr(sorted(some.bfloat16().tolist() for some in firsts)).encode()).hexdigest()[:16]
+
+
+def _fastest_dtype(config: Any) -> str:
     """Emulated bf16 is ten times slower than fp32, or worse. Of CPUs, only those with AMX gain throughout."""
     if ranks.device().type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp32" if config.model_type.startswith("gemma") else "fp16"  # its activations outgrow fp16
     with suppress(OSError):
-        return "amx_bf16" in Path("/proc/cpuinfo").read_text()
-    return False
+        if "amx_bf16" in Path("/proc/cpuinfo").read_text():
+            return "bf16"
+    return "fp32"

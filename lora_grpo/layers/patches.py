@@ -3,17 +3,33 @@
 `sharing.py` has the one replacement that changes what a model can do: attention over a tree.
 """
 
+import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from lora_grpo.layers import experts, linear
 from lora_grpo.layers.overlay import Overlay as Overlay
+
+
+@dataclass(frozen=True)
+class Savings:
+    """Ways to train in less memory. None changes the gradient."""
+
+    checkpointing: bool = False  # a block keeps only its input, and is computed again in the backward pass
+    offload: bool = False  # and that input waits in host memory
+    mlp_tokens: float = math.inf  # an MLP takes a longer pass in slices
+
+
+NO_SAVINGS = Savings()
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
@@ -39,6 +55,7 @@ REPLACED = {
         Qwen3VLTextMLP Qwen3VLMoeTextMLP Qwen3_5MLP Qwen3_5MoeMLP GemmaMLP Gemma2MLP Gemma3MLP Gemma4TextMLP Olmo2MLP
         Olmo3MLP CohereMLP DeepseekV3MLP Glm4MoeMLP""",
 }
+_SLICED = {*REPLACED[_gated_mlp].split(), "Phi3MLP", "Glm4MLP", "GPTNeoXMLP"}
 
 
 def _replace(within: nn.Module, forward: Any) -> None:
@@ -64,7 +81,7 @@ def for_sampling(model: Any, expert_names: Collection[str]) -> Overlay:
 
 
 def for_training(
-    model: Any, blocks: Any, adapted: dict[str, Any], expert_modules: dict[str, Any], gradient_checkpointing: bool
+    model: Any, blocks: Any, adapted: dict[str, Any], expert_modules: dict[str, Any], savings: Savings
 ) -> Overlay:
     """`adapted` has PEFT's layers by name; a teacher has none. The experts add the overlay that this returns."""
     overlay = Overlay()
@@ -75,20 +92,33 @@ def for_training(
             layer.forward = partial(linear.trained, layer)
     for name, module in expert_modules.items():
         factors = partial(_expert_factors, adapted, overlay, name, len(module.down_proj))
-        model.get_submodule(name).forward = partial(experts.forward, module, factors)  # PEFT's wrapper, if it has one
-    if gradient_checkpointing:
+        sliced = partial(_in_slices, partial(experts.forward, module, factors), savings.mlp_tokens)
+        model.get_submodule(name).forward = sliced  # PEFT's wrapper, if it has one
+    if savings.checkpointing:
         for block in blocks:
-            block.forward = partial(_recomputed_block, block.forward)
+            block.forward = partial(_recomputed_block, block.forward, savings.offload)
     else:
         _replace(blocks, _gated_mlp)
+    for module in blocks.modules():
+        if type(module).__name__ in _SLICED:
+            module.forward = partial(_in_slices, module.forward, savings.mlp_tokens)
     return overlay
 
 
-def _recomputed_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _in_slices(forward: Callable[..., Tensor], most_tokens: float, *inputs: Tensor) -> Tensor:
+    """A layer that works a token at a time, with the wide activations of only one slice alive. Tokens are axis -2."""
+    if (tokens := inputs[0].shape[-2]) <= most_tokens:
+        return forward(*inputs)
+    slices = zip(*(x.chunk(math.ceil(tokens / most_tokens), -2) for x in inputs), strict=True)
+    return torch.cat([checkpoint(forward, *some, use_reentrant=False) for some in slices], -2)
+
+
+def _recomputed_block(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
     """transformers' own switch works only in training mode, which would also turn on some families' dropout."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    with save_on_cpu(pin_memory=True) if offload else nullcontext():
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _expert_factors(

@@ -13,6 +13,7 @@ from lora_grpo import adapters
 from lora_grpo.adapters import Adapter
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.overlay import Overlay
+from lora_grpo.layers.parking import Parking
 
 
 @dataclass
@@ -22,10 +23,11 @@ class Policy:
     blocks: Any  # its transformer layers
     adapter: Adapter  # its trainable parameters, sharded
     scale: float
-    fingerprint: str  # of the base weights as they were read
+    fingerprint: dict[str, str]  # of the base weights as they were read
     overlay: Overlay  # where a teacher's adapter goes
     start: Adapter | None = None  # the adapter of step 0, unless that one changes nothing
     start_is_base: bool = False  # the base weights were rewritten, and need `start` to be the base model again
+    parking: Parking | None = None  # with --offload_base
 
     @property
     def layers(self) -> list[str]:

@@ -18,15 +18,20 @@ if TYPE_CHECKING:
     from options import Options
 
 _AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
+# oneDNN and torch each keep a plan for 1,024 shapes, which takes hundreds of MB. Few of ours come again.
+_CPU_PLANS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 @contextmanager
 def tuned_for_device(opts: Options) -> Iterator[None]:
-    """torch's choice of CUDA kernels for a run. Afterwards it is as it was."""
+    """torch's choice of kernels for a run. Afterwards it is as it was."""
     check_gpu_is_usable()
     _name_idle_flags(opts)
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     with ExitStack() as stack:
+        for name in _CPU_PLANS.keys() - os.environ.keys():
+            os.environ[name] = _CPU_PLANS[name]
+            stack.callback(os.environ.pop, name, None)
         # cuDNN plans its attention again for each new shape, and ours never repeat. The next choice is FlashAttention.
         stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
         cuda.enable_cudnn_sdp(False)
@@ -40,10 +45,12 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
 
 def _name_idle_flags(opts: Options) -> None:
     own_sglang = opts.engine_type == "sglang" and not opts.engine_url
-    has_flash = _on_gpu() and opts.dtype == "bf16" and torch.cuda.get_device_capability() >= _AMPERE
+    has_flash = _on_gpu() and opts.dtype != "fp32" and torch.cuda.get_device_capability() >= _AMPERE
     idle = {
         "--flash_attn": opts.flash_attn and not has_flash,
         "--adam_offload": opts.adam_offload and not _on_gpu(),
+        "--offload_activations": opts.offload_activations and not _on_gpu(),
+        "--offload_base": opts.offload_base and not (_on_gpu() and own_sglang),
         "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
         "--engine_mem_util": opts.engine_mem_util != type(opts).engine_mem_util and not (_on_gpu() and own_sglang),
         "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,

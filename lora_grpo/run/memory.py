@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 import torch
+from torch.distributed.tensor import DTensor
 
 from lora_grpo import ranks
 from lora_grpo.layers.passes import Pass
@@ -29,7 +30,7 @@ def peak_gb() -> float:
 def fits_whole_base(blocks: Any, passes: list[Pass], gradient_checkpointing: bool) -> bool:
     """Whether every rank has room for all blocks, beside the largest of its passes. All ranks call this."""
     tokens = max(sum(len(segment.ids) for segment in batch.segments) for batch in passes)
-    weights = sum(weight.numel() * weight.itemsize for weight in blocks.parameters())
+    weights = sum(weight.numel() * weight.itemsize for weight in blocks.parameters() if isinstance(weight, DTensor))
     # A token keeps at most the input and the output of each matrix. Of routed experts, eight are counted.
     frozen = [[w for w in block.parameters() if w.dim() > 1 and not w.requires_grad] for block in blocks]
     by_block = [sum(sum(w.shape[-2:]) * w.itemsize * (8 if w.dim() > 2 else 1) for w in some) for some in frozen]

@@ -11,7 +11,7 @@ import torch
 
 from lora_grpo import adapters, ranks
 from lora_grpo.errors import notice
-from lora_grpo.layers import models
+from lora_grpo.layers import models, nf4
 from lora_grpo.layers.models import Base
 from lora_grpo.run import files, resume, serving
 from lora_grpo.run.saved import Checkpoint
@@ -36,8 +36,11 @@ def export(opts: Options) -> None:
 def _merge(base: Base, checkpoint: Checkpoint, opts: Options, folder: Path) -> None:
     """Write a plain transformers model, with the tokenizer or processor."""
     tokenizer = checkpoint.tokenizer_files() or serving.tokenizer_files(base, opts)
-    model = replace(base, dtype=torch.float32).weights()
+    # The four bits are those that the run had only if they are made from the same dtype.
+    trained_in = checkpoint.state.get("options", {}).get("dtype") if base.four_bits else "fp32"
+    model = replace(base, dtype=models.DTYPES.get(trained_in, torch.float32)).weights()
     checkpoint.check_base(base.name, models.fingerprint(model))
+    nf4.dequantise(model.float())
     # By their full names: some stored runs have short ones, which PEFT also applies to a model's experts.
     config = peft.LoraConfig.from_pretrained(checkpoint.path)
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
@@ -45,10 +48,10 @@ def _merge(base: Base, checkpoint: Checkpoint, opts: Options, folder: Path) -> N
         config.target_modules = set(checkpoint.layers())
     adapted = peft.PeftModel.from_pretrained(model, checkpoint.path, config=config, torch_device="cpu")
     merged = adapted.merge_and_unload()
-    if base.dtype == torch.bfloat16:
+    if base.dtype != torch.float32:
         for name in map(adapters.weight_name, checkpoint.layers()):
             weight = merged.get_parameter(name)
-            weight.data = adapters.rounded(weight.data, name)
+            weight.data = adapters.rounded(weight.data, name, base.dtype)
     with files.whole_folder(folder, _OWN_FILES) as partial:
         merged.to(base.dtype).save_pretrained(partial)
         files.write_all(partial, tokenizer)

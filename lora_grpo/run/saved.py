@@ -64,9 +64,9 @@ class Checkpoint:
         """Those that were saved with it, by name."""
         return {name: (self.path / name).read_bytes() for name in self.state.get("tokenizer", ())}
 
-    def check_base(self, name: str, fingerprint: str) -> None:
+    def check_base(self, name: str, fingerprint: dict[str, str]) -> None:
         saved = self.state["base"]
-        if saved["fingerprint"] != fingerprint:
+        if not saved.items() & fingerprint.items():
             raise RunError(f"{self.path} was trained on {saved['name']}; --pretrain {name} has other weights")
 
 

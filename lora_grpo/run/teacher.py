@@ -55,13 +55,17 @@ class Teacher:
         """`base` is from `describe_teacher`. The functions are `train_colocate.shard` and `packing.scored`."""
         self._policy, self._opts, self._scored = policy, opts, scored
         self._adapter: Adapter = {}
+        plain = replace(base or policy.base, four_bits=None).skeleton()  # packed weights do not show their shapes
         if base:
             self._base, self._model = base, base.weights() if ranks.rank() == 0 else base.skeleton()
             shard(self._model.requires_grad_(False), base)
-            notice(f"Teacher: {base.name}, {self._model.num_parameters():,} parameters")
+            notice(
+                f"Teacher: {base.name}, {plain.num_parameters():,} parameters{', in 4 bits' if base.four_bits else ''}"
+            )
         else:
             self._base, self._model = policy.base, policy.model
-            adapter, self._scale = adapter_files.read(opts.teacher, policy.model, policy.blocks)
+            blocks = next(name for name, module in policy.model.named_modules() if module is policy.blocks)
+            adapter, self._scale = adapter_files.read(opts.teacher, plain, plain.get_submodule(blocks))
             self._adapter = {name: half.to(ranks.device(), policy.base.dtype) for name, half in adapter.items()}
             notice(f"Teacher: the adapter {opts.teacher}, on the policy's own base weights")
         self._vocabulary = self._model.get_input_embeddings().num_embeddings

@@ -1,6 +1,6 @@
 """Compare what a run wrote with what `plain.py` computes in fp32.
 
-A bf16 run may be a few times as far from that as plain PEFT in bf16 is, so no limit depends on the model.
+A 16-bit run may be a few times as far from that as plain PEFT in its dtype is, so no limit depends on the model.
 """
 
 import json
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from gpu_checks import plain
 from lora_grpo import adapters
+from lora_grpo.layers.models import DTYPES
 
 _FP32_ERROR = 1e-4
-_BF16_ERRORS = 3  # times plain PEFT's own
+_ROUGH_ERRORS = 3  # times plain PEFT's own
 _LEAST_KEPT = 0.9
 _REPEAT_ERROR = 0.01  # of what was learned: a GPU adds in no fixed order, and Adam enlarges that in small gradients
 
@@ -36,6 +37,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.options = json.loads((self.folder / "options.json").read_text())
+        self.dtype = DTYPES[self.options["dtype"]]
 
     def replies(self, step: int) -> list[plain.Row]:
         return plain.lines(self.folder / "trajectories" / f"step{step}.jsonl")
@@ -44,7 +46,8 @@ class Run:
         return _flat(load_file(self.folder / checkpoint / "adapter_model.safetensors"))
 
     def model(self, checkpoint: str = "", dtype: torch.dtype = torch.float32) -> Any:
-        return plain.model(self.options["pretrain"], self.folder / checkpoint if checkpoint else None, dtype)
+        adapter = self.folder / checkpoint if checkpoint else None
+        return plain.model(self.options["pretrain"], adapter, dtype, self.options["load_in_4bit"])
 
     def logprobs(self, model: Any, reply: plain.Row) -> Tensor:
         return plain.logprobs(model, reply, self.options["temperature"], self._pixels(reply))
@@ -65,9 +68,9 @@ def gradient(run: Run) -> str:
     moments = {name.removeprefix("exp_avg/"): value for name, value in stored.items() if name.startswith("exp_avg/")}
     logp, grad = _textbook(run, torch.float32)
     logp_limit = grad_limit = _FP32_ERROR
-    if run.options["dtype"] == "bf16":
-        rough_logp, rough_grad = _textbook(run, torch.bfloat16)
-        logp_limit, grad_limit = _BF16_ERRORS * _gap(rough_logp, logp), _BF16_ERRORS * _error(rough_grad, grad)
+    if run.dtype != torch.float32:
+        rough_logp, rough_grad = _textbook(run, run.dtype)
+        logp_limit, grad_limit = _ROUGH_ERRORS * _gap(rough_logp, logp), _ROUGH_ERRORS * _error(rough_grad, grad)
     trainers_gap = plain.lines(run.folder / "metrics.jsonl")[-1]["sync/logprob_gap"]
     figures = [
         _within("log-probs", _gap(plain.reported(run.replies(1)), logp), logp_limit),
@@ -107,8 +110,8 @@ def follows(run: Run) -> str:
         return torch.cat([plain.written(reply, run.logprobs(model, reply)) for reply in replies])
 
     logp, limit = logprobs(run.model(checkpoint)), _FP32_ERROR
-    if run.options["dtype"] == "bf16":
-        limit = _BF16_ERRORS * _gap(logprobs(run.model(checkpoint, torch.bfloat16)), logp)
+    if run.dtype != torch.float32:
+        limit = _ROUGH_ERRORS * _gap(logprobs(run.model(checkpoint, run.dtype)), logp)
     moved = _gap(logprobs(run.model()), logp)
     if moved < 2 * limit:
         raise Mismatch(f"the adapter moved the log-probs by only {moved:.1e}, too little to show a sync")

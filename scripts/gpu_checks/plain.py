@@ -22,13 +22,26 @@ def lines(file: Path | str) -> list[Row]:
     return [json.loads(line) for line in Path(file).read_text(encoding="utf-8").split("\n") if line]
 
 
-def model(path: Path | str, checkpoint: Path | None = None, dtype: torch.dtype = torch.float32) -> Any:
+def model(
+    path: Path | str, checkpoint: Path | None = None, dtype: torch.dtype = torch.float32, four_bits: bool = False
+) -> Any:
     sees = hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config")
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    loaded = auto.from_pretrained(path, dtype=dtype, attn_implementation="eager")
+    loaded = auto.from_pretrained(path, dtype=dtype, attn_implementation="eager", **_nf4(dtype) if four_bits else {})
+    for module in loaded.cpu().modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it, and multiply in bf16
+            module.support_avx512bf16_for_cpu = False
     if checkpoint:
         loaded = peft.PeftModel.from_pretrained(loaded, checkpoint, is_trainable=True, torch_device="cpu")
     return loaded.eval()
+
+
+def _nf4(dtype: torch.dtype) -> dict[str, Any]:
+    """transformers quantises on the GPU if there is one, as a run does."""
+    outside_blocks = ["lm_head", r".*(visual|vision|connector|projector|per_layer_model_projection)"]
+    how = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=outside_blocks, **how)
+    return {"quantization_config": config}
 
 
 def distributions(model: Any, reply: Row, temperature: float = 1.0, pixels: Any = None) -> Tensor:

@@ -77,6 +77,8 @@ class SglangEngine:
             raise server.failure(f"serves {model['model_path']}, not --pretrain {self._base.name}")
         if not info["enable_lora"] or (info["max_lora_rank"] or 0) < rank:
             raise server.failure(f"needs --enable-lora --max-lora-rank {rank} --lora-target-modules all")
+        if self._base.four_bits and info.get("load_format") != "bitsandbytes":
+            raise server.failure("needs --quantization bitsandbytes --load-format bitsandbytes, for a base in 4 bits")
         self.exact &= info["dtype"] in ("float", "float32")
         self._pool.add(Host(server, info["tp_size"], _repeats(info), model["model_path"]))
 

@@ -10,6 +10,7 @@ import torch
 
 from lora_grpo import ranks
 from lora_grpo.errors import notice
+from lora_grpo.layers.models import Base, stored_quantisation
 
 VERSION = "1.0.1"
 # `pip install --no-deps sglang` lacks these modules. The first are in sglang_cpu/requirements.txt.
@@ -17,6 +18,7 @@ _NEEDED = ("fastapi", "uvicorn", "zmq", "msgspec", "aiohttp")
 _NEEDED_ON_GPU = ("sgl_kernel", "flashinfer", "torch_memory_saver")
 _GPU_ONLY = ("gpt_oss", "gemma4", "qwen3_5_moe")  # it has no pure-PyTorch path for their attention or shared expert
 _WITHOUT_WINDOWS = ("mistral", "mixtral", "phi3", "qwen2", "qwen3")  # its code for these ignores `sliding_window`
+_IN_FOUR_BITS = ("llama", "qwen2", "qwen3")  # it quantises the same layers of these as transformers does
 
 
 def why_unusable(model_type: str) -> str:
@@ -46,6 +48,16 @@ def why_inexact(config: Any, longest: int, has_images: bool) -> str:
             f"add up to {longest}"
         )
     return ""
+
+
+def why_not_quantised(base: Base, sleeps_or_shards: bool) -> str:
+    """Why SGLang would not hold the same base as the trainer, where that is or was quantised."""
+    if not base.four_bits:
+        method = stored_quantisation(base.config).get("quant_method")
+        return f"SGLang would compute in {method}, while the trainer dequantises the model" if method else ""
+    if ranks.device().type != "cuda" or base.config.model_type not in _IN_FOUR_BITS:
+        return f"SGLang takes 4 bits only on a GPU, and for {', '.join(_IN_FOUR_BITS)}"
+    return "SGLang in 4 bits takes neither --enable_engine_sleep nor --engine_tp_size" if sleeps_or_shards else ""
 
 
 def why_unavailable(config: Any, dtype: torch.dtype) -> str:

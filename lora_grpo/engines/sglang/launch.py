@@ -40,6 +40,8 @@ def flags(base: Base, layers: list[str], opts: Options) -> list[str]:
     words = ["--model-path", base.name, "--dtype", str(base.dtype).removeprefix("torch.")]
     words += ["--tp-size", str(opts.engine_tp_size)]
     words += ["--random-seed", str((opts.seed + ranks.rank()) % 2**32)]  # no two servers draw the same noise
+    if base.four_bits:
+        words += ["--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
     if opts.sync_method == "adapter":
         # With `all`, SGLang would also slow down the experts and the embeddings.
         kinds = sorted(set(map(adapters.kind, layers)) & naming.PROJECTIONS)
