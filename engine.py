@@ -81,13 +81,14 @@ def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str]
     return replace(opts, dtype=dtype, engine_type="sglang" if is_sglang else "builtin", sync_method=method)
 
 
-def start(base: Base, skeleton: Any, layers: list[str], opts: Options) -> Engine:
-    """`skeleton` is the model without weights or an adapter."""
+def start(base: Base, skeleton: Any, layers: list[str], opts: Options, cache_bytes: int) -> Engine:
+    """`skeleton` is the model without weights or an adapter. `cache_bytes` is for the built-in engine."""
     ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
     if opts.engine_type == "sglang":
         return SglangEngine(base, layers, opts)
     may_copy = opts.sync_method != "adapter" or (_is_small(skeleton) and not base.four_bits)
-    return BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), opts.max_staleness > 0, may_copy)
+    linear, experts = lora.linear(skeleton), list(lora.experts(skeleton))
+    return BuiltinEngine(base, linear, experts, opts.max_staleness > 0, may_copy=may_copy, cache_bytes=cache_bytes)
 
 
 def _is_small(skeleton: Any) -> bool:

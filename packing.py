@@ -26,7 +26,7 @@ from lora_grpo.layers import paths, segments
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.passes import Pass as Pass
 from lora_grpo.records import Group, Prompt, Reply
-from options import CPU_PASS, GPU_PASS, Options
+from options import Options
 
 _GROUP_NUMBER = attrgetter("group_number")
 
@@ -122,8 +122,7 @@ def _episodes(groups: Sequence[Group]) -> list[list[_Item]]:
 def _deal(items: list[_Item], base: Base, opts: Options) -> list[Pass]:
     if not items:
         return []
-    usual = CPU_PASS if ranks.device().type == "cpu" else GPU_PASS
-    most_tokens = opts.micro_train_tokens or max(usual, 2 * max(len(item.group.prompt.ids) for item in items))
+    most_tokens = opts.pass_tokens(ranks.device().type != "cpu", max(len(item.group.prompt.ids) for item in items))
     most_replies = opts.micro_train_batch_size or math.inf
     path = paths.of(base)
 

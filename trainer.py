@@ -7,11 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 import fsdp
+import lora
 import packing
 from engine import Group
 from lora_grpo import ranks
@@ -20,6 +22,7 @@ from lora_grpo.errors import RunError
 from lora_grpo.layers import paths
 from lora_grpo.layers.policy import Policy
 from lora_grpo.run import memory
+from lora_grpo.run.footprint import Sizes, shards_base
 from lora_grpo.run.scaling import LossScale
 from options import Options
 from packing import Pass, Update
@@ -134,12 +137,17 @@ class Trainer:
             means |= {"actor/loss_scale": self.loss_scale.value, "actor/skipped_updates": self.loss_scale.skipped}
         return means
 
+    @cached_property
+    def _sizes(self) -> Sizes:
+        skeleton = self.policy.base.skeleton()
+        return Sizes.of(self.policy.base, skeleton, lora.blocks(skeleton), self.policy.layers, self._opts.lora_rank)
+
     @contextmanager
     def _base_gathered_once(self, updates: Sequence[Update]) -> Iterator[None]:
         """Where there is room. The plain path's logits are too large to count on any."""
         policy, passes = self.policy, _passes(updates)
-        is_worth_asking = ranks.size() > 1 and passes and not policy.base.why_plain
-        if is_worth_asking and memory.fits_whole_base(policy.blocks, passes, self._opts.gradient_checkpointing):
+        is_worth_asking = ranks.size() > 1 and passes and not policy.base.why_plain and shards_base(self._opts)
+        if is_worth_asking and memory.fits_whole_base(self._sizes, passes, self._opts.gradient_checkpointing):
             with fsdp.kept_whole(policy.blocks):
                 yield
             torch.cuda.empty_cache()  # the engine may need that room

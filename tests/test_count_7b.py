@@ -1,5 +1,6 @@
 """The count of the 7B step still runs, and the host does not wait for the device inside a pass."""
 
+import json
 import re
 import subprocess
 import sys
@@ -17,3 +18,22 @@ def test_the_host_waits_once_an_update_and_the_base_is_gathered_once():
     assert training <= 2 * 8  # each norm, the moments' two moves, and the metrics
     assert waits["snapshot"] == 1 and waits["the whole step"] <= 40
     assert 28 * float(re.search(r"([\d.]+) GB gathered", done.stdout)[1]) <= 60  # the model has 28 such layers
+
+
+COUNT = """
+import json, sys, pathlib, count_memory as c
+long = "--load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
+rows = [c.Row(15, "7B", f"{long} {more}") for more in sys.argv[2:]]
+print(json.dumps([c.count(row, pathlib.Path(sys.argv[1]), layers=3)["training"] for row in rows]))
+"""
+
+
+@pytest.mark.slow
+def test_the_estimate_is_near_the_count_and_offloaded_inputs_leave_the_device(tmp_path):
+    command = [sys.executable, "-c", COUNT, tmp_path, "--gradient_checkpointing", "--offload_activations"]
+    done = subprocess.run(command, cwd=ROOT / "scripts", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kept, offloaded = json.loads(done.stdout.splitlines()[-1])
+    for counted, estimated in (kept, offloaded):
+        assert counted < estimated < 1.15 * counted
+    assert kept[0] - offloaded[0] > 2 * 32000 * 3584 * 2  # the inputs of two layers, at least

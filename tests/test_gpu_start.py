@@ -92,13 +92,14 @@ def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, model, capsys, m
     assert "No nvcc of CUDA 12.0 or newer" in capsys.readouterr().out
     cases.append(flags_for(H100, f"--pretrain {model('qwen3_vl')}", nvcc="11.8"))
     cases.append(flags_for(A100, f"--pretrain {model('gemma4')} --enable_engine_sleep", nvcc="13.0"))
+    cases.append(flags_for(A100, "--load_in_4bit --sync_method adapter", nvcc="13.0"))
     monkeypatch.setenv("SGLANG_EXTRA_FLAGS", "--enable-deterministic-inference")
     cases.append(flags_for(H100, "", nvcc=False))
     env = os.environ | {"PYTHONPATH": str(ROOT / "sglang_cpu/shim")}
     result = subprocess.run([sys.executable, "-c", RESOLVE, json.dumps(cases)], env=env, capture_output=True, text=True)
     assert result.returncode == 0 and "deprecated" not in result.stderr, result.stderr[-3000:]
 
-    sleeper, bare, qwen3_vl, gemma4, exact = json.loads(result.stdout.splitlines()[-1])
+    sleeper, bare, qwen3_vl, gemma4, nf4, exact = json.loads(result.stdout.splitlines()[-1])
     wanted = {"dtype": "bfloat16", "tp_size": 2, "base_gpu_id": 2, "mem_fraction_static": 0.6, "max_lora_rank": 4}
     wanted |= {"enable_memory_saver": True, "sampling_backend": "flashinfer", "max_running_requests": 24 * 8}
     assert {name: sleeper[name] for name in wanted} == wanted
@@ -107,6 +108,7 @@ def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, model, capsys, m
     assert (bare["max_running_requests"], bare["max_device_loras"], bare["enable_memory_saver"]) == (512, 3, False)
     assert (qwen3_vl["attention_backend"], qwen3_vl["decode_attention_backend"]) == ("fa3", None)
     assert gemma4["enable_weights_cpu_backup"] and not sleeper["enable_weights_cpu_backup"]
+    assert nf4["load_format"] == nf4["quantization"] == "bitsandbytes" and nf4["enable_lora"]
     assert exact["attention_backend"] == "fa3"
     assert [sglang_engine._repeats(info) for info in (sleeper, bare, exact)] == [False, False, True]
 
@@ -173,10 +175,22 @@ def test_auto_passes_over_an_sglang_that_would_crash(gpu, capsys, monkeypatch, c
     monkeypatch.setattr(install, "_NEEDED_ON_GPU", ("flashinfer",))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "flashinfer" else find(name))
     opts, base = gpu(capability, more)
-    assert base.dtype == (torch.float32 if capability == T4 or more else torch.bfloat16)
+    assert base.dtype == (torch.float16 if capability == T4 else torch.float32 if more else torch.bfloat16)
     assert not uses_sglang(opts, base) and reason in capsys.readouterr().out
     with pytest.raises(RunError, match=f"{reason}.*use --engine_type builtin"):
         uses_sglang(*gpu(capability, f"{more} --engine_type sglang"))
+
+
+def test_gemma_stays_in_fp32_on_a_t4(gpu, model):
+    assert gpu(T4, f"--pretrain {model('gemma3')}")[1].dtype == torch.float32
+
+
+def test_sglang_takes_four_bits_only_if_asked_and_for_the_families_that_it_quantises_alike(gpu, model, monkeypatch):
+    monkeypatch.setattr(install, "_NEEDED_ON_GPU", ())
+    assert not uses_sglang(*gpu(A100, "--load_in_4bit"))
+    assert uses_sglang(*gpu(A100, "--load_in_4bit --engine_type sglang"))
+    with pytest.raises(RunError, match="for llama, qwen2, qwen3"):
+        uses_sglang(*gpu(A100, f"--load_in_4bit --engine_type sglang --pretrain {model('qwen3_vl')}"))
 
 
 def test_auto_takes_a_whole_sglang_on_a_gpu(gpu, monkeypatch):

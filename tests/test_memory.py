@@ -31,7 +31,7 @@ import trainer
 from lora_grpo.engines.builtin.engine import BuiltinEngine
 from lora_grpo.errors import RunError
 from lora_grpo.layers import models, nf4
-from lora_grpo.run import fitting, scaling
+from lora_grpo.run import footprint, scaling
 from options import Options
 
 nf4_model = partial(plain.model, four_bits=True)
@@ -233,5 +233,5 @@ def test_the_scale_grows_when_calm_and_a_model_that_always_overflows_stops_the_r
 
 @pytest.mark.parametrize(("family", "more"), [("qwen2", ""), ("qwen2_moe", "--offload_activations")])
 def test_an_mlp_in_slices_gives_the_plain_gradient(model, tmp_path, monkeypatch, family, more):
-    monkeypatch.setattr(fitting, "_FEWEST_MLP_TOKENS", 1)
+    monkeypatch.setattr(footprint, "_FEWEST_MLP_TOKENS", 1)
     assert_plain_gradient(model(family), run(model(family), tmp_path, f"{ONE_GRADIENT} --micro_train_tokens 40 {more}"))

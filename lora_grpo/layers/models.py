@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import re
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -169,7 +168,7 @@ def _check_trainable(config: Any, what: str, load_in_4bit: bool) -> None:
         )
     if load_in_4bit and method in _DEQUANTISED:
         raise RunError(f"{what} is stored in {method}: drop --load_in_4bit, or use the unquantised model")
-    if (load_in_4bit or _is_nf4(stored)) and not importlib.util.find_spec("bitsandbytes"):
+    if not nf4.is_installed() and (load_in_4bit or _is_nf4(stored)):
         raise RunError(f"{what} in 4 bits needs one more package: pip install bitsandbytes")
     if config.is_encoder_decoder:
         raise RunError(f"{what} is an encoder-decoder model, and the recipe trains decoder-only ones")

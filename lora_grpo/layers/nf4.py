@@ -4,6 +4,8 @@ bitsandbytes' own layer keeps its scales outside the parameters, where neither F
 and on some CPUs it repacks its weight in place. Ours is two plain integer parameters, which nothing casts.
 """
 
+import importlib.util
+import logging
 import re
 from typing import Any
 
@@ -82,6 +84,17 @@ def _scales(state: Any) -> Tensor:
     inner = state.state2
     unpack = torch.ops.bitsandbytes.dequantize_blockwise
     return unpack(state.absmax, inner.absmax, inner.code, inner.blocksize, torch.float32) + state.offset
+
+
+def is_installed() -> bool:
+    """It also imports bitsandbytes, as PEFT would, but without its call for a CPU kernel that nothing here uses."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        return False
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    was_disabled, logger.disabled = logger.disabled, True
+    importlib.import_module("bitsandbytes")
+    logger.disabled = was_disabled
+    return True
 
 
 def settings(skeleton: Any) -> Any:

@@ -4,17 +4,17 @@ import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
-from torch.distributed.tensor import DTensor
 
 from lora_grpo import ranks
 from lora_grpo.layers.passes import Pass
+from lora_grpo.run.footprint import Sizes
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LOW_SHARE, _LOW_BYTES = 0.05, 2 * 10**9  # less than both of these is nearly nothing, on a laptop and on a server
+_USABLE = 0.95  # of a GPU's memory; the rest is lost between the allocator's blocks
 
 
 def peak_gb() -> float:
@@ -27,16 +27,20 @@ def peak_gb() -> float:
     return max(ranks.gather(peak)) / 1e9
 
 
-def fits_whole_base(blocks: Any, passes: list[Pass], gradient_checkpointing: bool) -> bool:
+def fits_whole_base(sizes: Sizes, passes: list[Pass], gradient_checkpointing: bool) -> bool:
     """Whether every rank has room for all blocks, beside the largest of its passes. All ranks call this."""
     tokens = max(sum(len(segment.ids) for segment in batch.segments) for batch in passes)
-    weights = sum(weight.numel() * weight.itemsize for weight in blocks.parameters() if isinstance(weight, DTensor))
-    # A token keeps at most the input and the output of each matrix. Of routed experts, eight are counted.
-    frozen = [[w for w in block.parameters() if w.dim() > 1 and not w.requires_grad] for block in blocks]
-    by_block = [sum(sum(w.shape[-2:]) * w.itemsize * (8 if w.dim() > 2 else 1) for w in some) for some in frozen]
-    a_token = 3 * max(by_block) if gradient_checkpointing else sum(by_block)  # one block, its gradients, all inputs
+    needed = sizes.block_bytes + sizes.activations(tokens, gradient_checkpointing)
     # Half is left for what this leaves out: the head, the optimizer, and an engine that samples meanwhile.
-    return all(ranks.gather(weights + tokens * a_token < free() / 2))
+    return all(ranks.gather(needed < free() / 2))
+
+
+def room() -> tuple[float, float, float]:
+    """For a run that starts now: this rank's device's free bytes, the most that it could get, and the host's."""
+    free_on_host, of_host = (min(some) / ranks.local_size() for some in zip(*_host_limits(), strict=True))
+    if ranks.device().type == "cuda":
+        return _USABLE * free(), free(), free_on_host
+    return free_on_host, of_host + psutil.swap_memory().total / ranks.local_size(), free_on_host
 
 
 def free() -> float:

@@ -73,6 +73,8 @@ def _gradient(name: str, family: str, flags: str = "", dtype: str = "fp32", rank
 def _one_rank(device: str) -> list[Check]:
     long = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 2 --generate_max_len 300 --gradient_checkpointing"
     many = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 40"  # too many for each to get a copy of the keys
+    sliced = f"{_GRADIENT} --n_samples_per_prompt 2 --generate_max_len 1100 --micro_train_tokens 1024"
+    sliced += " --offload_activations"
     checks = [
         _gradient("text/fp32", "qwen2"),
         _gradient("text/bf16", "qwen2", dtype="bf16"),
@@ -88,6 +90,13 @@ def _one_rank(device: str) -> list[Check]:
         Check("builtin/ahead", "qwen2", oracle.follows, [f"{_LEARN} --max_staleness 1"], "bf16"),
         Check("adam_offload", "qwen2", oracle.same_adapter, [_LEARN, f"{_LEARN} --adam_offload"]),
         _resume("resume", ranks=1),
+        _gradient("4bit/fp32", "qwen2", "--load_in_4bit"),
+        _gradient("4bit/vision", "qwen2_5_vl", "--load_in_4bit", "bf16"),
+        Check("4bit/ahead", "qwen2", oracle.follows, [f"{_LEARN} --load_in_4bit --max_staleness 1"]),
+        _gradient("fp16", "qwen2", dtype="fp16"),
+        _gradient("fp16/4bit", "qwen2", "--load_in_4bit --gradient_checkpointing", "fp16"),
+        _gradient("offload_activations", "qwen2", "--offload_activations"),
+        Check("mlp_slices", inputs.LONG_WINDED, oracle.long_replies, [sliced], slow=device == "cpu"),
     ]
     for family in ("sliding", *_FAMILIES):  # the first is Mistral with a window
         checks.append(_gradient(f"{family}/fp32", family))
@@ -102,6 +111,7 @@ def _two_ranks() -> list[Check]:
         _gradient("two_ranks/vision", "qwen2_5_vl", "--gradient_checkpointing", "bf16", ranks=2),
         _gradient("two_ranks/experts", "qwen3_moe", ranks=2),
         _resume("two_ranks/resume", ranks=2),
+        _gradient("two_ranks/4bit", "qwen2", "--load_in_4bit --enable_engine_sleep", "fp16", ranks=2),  # sharded
     ]
 
 
@@ -128,10 +138,13 @@ def _sglang(device: str) -> list[Check]:
         served("checkpoint", "qwen2_5_vl", "--sync_method checkpoint"),
         served("sleep/adapter", "qwen2_5_vl", "--enable_engine_sleep --sync_method adapter"),
         served("sleep/merged", "qwen2_5_vl", "--enable_engine_sleep --sync_method merged"),
+        served("offload_base", "qwen2_5_vl", "--offload_base --sync_method merged"),
     ]
     for method in ("adapter", "merged"):  # as the 7B launcher has it
         flags = f"--enable_engine_sleep --sync_method {method}"
         checks.append(served(f"two_ranks/{method}", "qwen2_5_vl", flags, ranks=2, slow=device == "cpu"))
+    if device == "cuda":
+        checks.append(served("4bit", "qwen2", "--load_in_4bit --sync_method adapter", slow=True))
     for family in ("mistral", *_FAMILIES):
         targets = _SERVED_AS_ADAPTER.get(family, "all-linear")
         methods = {

@@ -1,0 +1,83 @@
+"""The choice of savings, on Qwen2.5's shapes. test_count_7b.py compares the estimate with a count."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from gpu_checks.profile import qwen_7b
+from support import metrics, run
+
+import lora
+from lora_grpo.errors import RunError
+from lora_grpo.layers import models
+from lora_grpo.run import fitting, memory
+from lora_grpo.run.footprint import Footprint, Sizes
+from options import Options
+
+BUILTIN, SGLANG = "--engine_type builtin --sync_method adapter", "--engine_type sglang --sync_method adapter"
+
+
+@pytest.fixture(scope="module")
+def fit(llama):
+    """fit(15, "--flag") gives the options of a run of the 7B model on cards with so many GB."""
+    base = replace(models.describe(Options(pretrain=str(llama), dtype="bf16")), config=qwen_7b())
+    skeleton = base.skeleton()
+    sizes = Sizes.of(base, skeleton, lora.blocks(skeleton), lora.linear(skeleton), 64)
+    assert sizes.linear + sizes.other + sizes.outside == 7_615_616_512 and sizes.adapter == 161_480_704
+
+    def fitted(gigabytes, more, ranks=1, host=64e9):
+        opts, room = Options.parse(f"--dtype bf16 --generate_max_len 2000 {more}".split()), gigabytes * 1e9
+        own = replace(sizes, four_bits=opts.load_in_4bit, adapter=sizes.adapter * opts.lora_rank // 64)
+        return fitting.fitted(Footprint(own, opts, 256, ranks, room, True, True), room, host).opts
+
+    return fitted
+
+
+def test_a_run_that_fits_is_left_as_it_is_in_silence(fit, capsys):
+    opts = fit(78, BUILTIN)
+    assert not (opts.gradient_checkpointing or opts.micro_train_tokens or capsys.readouterr().out)
+
+
+def test_a_smaller_card_gets_more_savings_in_one_line(fit, capsys):
+    assert fit(15, f"{BUILTIN} --load_in_4bit").gradient_checkpointing
+    [line] = capsys.readouterr().out.splitlines()
+    assert "uses --gradient_checkpointing:" in line
+    long = f"{BUILTIN} --load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
+    assert fit(15, long).offload_activations and not fit(23, long).offload_activations
+    with pytest.raises(RunError):
+        fit(15, long, host=2e9)
+
+
+def test_a_pass_size_that_was_given_is_kept(fit):
+    assert fit(32, BUILTIN).micro_train_tokens < 4096
+    opts = fit(32, f"{BUILTIN} --micro_train_tokens 4096")
+    assert opts.micro_train_tokens == 4096 and opts.gradient_checkpointing
+
+
+def test_sglang_sleeps_and_the_base_leaves_only_where_both_do_not_fit(fit):
+    roomy, tight = fit(78, SGLANG), fit(30, SGLANG)
+    assert not roomy.offload_base and tight.offload_base and tight.enable_engine_sleep and tight.engine_mem_util > 0.4
+    launcher = f"{SGLANG} --lora_rank 128 --micro_train_tokens 18432 --gradient_checkpointing --enable_engine_sleep"
+    assert not fit(75, f"{launcher} --engine_tp_size 2 --engine_mem_util 0.6", ranks=8).offload_activations
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "more"), [(15, BUILTIN), (15, SGLANG), (15, f"{BUILTIN} --generate_max_len 32000")]
+)
+def test_a_run_that_cannot_fit_stops_and_each_advice_makes_it_fit(fit, capsys, gigabytes, more):
+    with pytest.raises(RunError, match="It would fit with .*--load_in_4bit") as error:
+        fit(gigabytes, more)
+    for advice in re.search(r"would fit with (.*)\.", str(error.value))[1].split(", or with "):
+        fit(gigabytes, f"{more} {advice}")
+    assert "Warning" not in capsys.readouterr().out
+
+
+def test_a_run_records_what_was_chosen_and_a_refusal_leaves_no_folder(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "room", lambda: (1e6, 1e6, 1e6))
+    with pytest.raises(RunError, match="smaller --pretrain"):
+        run(llama, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setattr(Footprint, "peak", lambda self: 1e6 if self.opts.gradient_checkpointing else 2e6)
+    out = run(llama, tmp_path / "run", "--max_steps 1")
+    assert json.loads((out / "options.json").read_text())["gradient_checkpointing"] and metrics(out)
