@@ -39,8 +39,12 @@ class Options:
     """Train a LoRA adapter with GRPO. With no flags: SmolLM2-135M on a built-in arithmetic task."""
 
     pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
-    dtype: Literal["auto", "bf16", "fp32"] = _model("auto", "auto is bf16 where the hardware has it, else fp32")
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = _model(
+        "auto", "auto is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU"
+    )
+    load_in_4bit: bool = _model(False, "hold the base's linear layers in NF4, as QLoRA does")
     gradient_checkpointing: bool = _model(False, "recompute each layer in the backward pass: less memory, more time")
+    offload_activations: bool = _model(False, "the same, with each layer's input kept in host memory")
     flash_attn: bool = _model(False, "changes nothing: FlashAttention is always used where the GPU and dtype allow")
     adam_offload: bool = _model(False, "keep optimizer state off the GPU while the engine samples")
     seed: int = _model(42, "seeds the adapter, the data order and every reply", at_least=0, below=2**32)
@@ -143,9 +147,10 @@ class Options:
     engine_tp_size: int = _engine(1, "ranks that share one SGLang server", at_least=1)
     engine_mem_util: float = _engine(0.4, "share of free GPU memory for SGLang", above=0, below=1)
     enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
+    offload_base: bool = _engine(False, "the same, and the trainer's base leaves the GPU while SGLang samples")
     engine_url: tuple[str, ...] = _engine((), "SGLang servers that you run; key from $SGLANG_ADMIN_API_KEY")
     sync_method: Literal["auto", "merged", "adapter", "checkpoint"] = _engine(
-        "auto", "auto is adapter in bf16 (if the engine can serve it) or with --max_staleness, else merged"
+        "auto", "auto is adapter, but merged for a small model in fp32 or where SGLang needs it"
     )
     sync_interval: int = _engine(1, "sync every N steps", at_least=1)
     max_staleness: int = _engine(0, "sample up to this many steps ahead of training", at_least=0)
@@ -216,6 +221,10 @@ class Options:
         """Whether a teacher is the run's only signal."""
         return bool(self.teacher) and not (self.rewards or self.environment or self.overlong_buffer)
 
+    def pass_tokens(self, on_gpu: bool, longest_prompt: int) -> int:
+        """The most that a pass holds, unless one sequence alone is longer."""
+        return self.micro_train_tokens or max(GPU_PASS if on_gpu else CPU_PASS, 2 * longest_prompt)
+
     def __post_init__(self) -> None:
         self._check_limits()
         self.target_modules = tuple(" ".join(self.target_modules).replace(",", " ").split())
@@ -223,6 +232,8 @@ class Options:
         for name, value in _derived(vars(self)).items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+        self.gradient_checkpointing |= self.offload_activations
+        self.enable_engine_sleep |= self.offload_base
         self.engine_url = tuple(map(logins.set_apart, self.engine_url))
         if self.sync_method == "auto" and (self.max_staleness or self.engine_url):
             self.sync_method = "adapter"

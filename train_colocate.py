@@ -27,8 +27,9 @@ import torch
 from lora_grpo import ranks
 from lora_grpo.layers import adapter_files, models, patches, paths
 from lora_grpo.layers.models import Base
+from lora_grpo.layers.parking import Parking
 from lora_grpo.layers.policy import Policy
-from lora_grpo.run import evaluation, merging, resume, tasks
+from lora_grpo.run import evaluation, fitting, footprint, merging, resume, tasks
 from lora_grpo.run.evaluation import Evaluator
 from lora_grpo.run.log import Log, timed
 from lora_grpo.run.saved import Checkpoint
@@ -135,6 +136,9 @@ def start(opts: Options) -> Iterator[Run]:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
+        sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
+        plan = fitting.plan(opts, sizes, task, teachers_base)  # the savings that make the run fit
+        opts = plan.opts
         if resumed:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
         session.begin(opts)
@@ -147,7 +151,8 @@ def start(opts: Options) -> Iterator[Run]:
             ckpt.restore(resumed, trainer)
         done = resumed.step if resumed else 0
 
-        sampler = session.own(engine.start(base, skeleton, layers, opts))
+        policy.parking = Parking(policy.blocks) if opts.offload_base else None
+        sampler = session.own(engine.start(base, skeleton, layers, opts, plan.cache_bytes))
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
         probe.prove(task.probe_prompt())
@@ -173,7 +178,7 @@ def load_policy(
 ) -> Policy:
     """The base with the adapter of step 0, sharded. Only rank 0 reads the weights."""
     torch.manual_seed(opts.seed)
-    fingerprint, has_moved = "", False
+    fingerprint, has_moved = {}, False
     if ranks.rank() == 0:
         model = base.weights()
         fingerprint = models.fingerprint(model)
@@ -189,19 +194,21 @@ def load_policy(
         lora.inject(model, replace(settings, init="true", targets=lora.targets(model, settings)))
     fingerprint, has_moved = ranks.gather((fingerprint, has_moved))[0]
 
-    overlay = shard(model, base, opts.gradient_checkpointing)
+    overlay = shard(model, base, fitting.savings(opts), footprint.shards_base(opts))
     policy = Policy(base, model, lora.blocks(model), lora.parameters(model), settings.scale, fingerprint, overlay)
     policy.start = policy.snapshot() if has_moved or settings.rewrites_base else None
     policy.start_is_base = settings.rewrites_base
     return policy
 
 
-def shard(model: Any, base: Base, gradient_checkpointing: bool = False) -> patches.Overlay:
+def shard(
+    model: Any, base: Base, savings: patches.Savings = patches.NO_SAVINGS, frozen: bool = True
+) -> patches.Overlay:
     """Give a model our faster layers, prove that it can compute a shared token once, and apply FSDP2."""
     blocks = lora.blocks(model)
-    overlay = patches.for_training(model, blocks, lora.layers(model), lora.experts(model), gradient_checkpointing)
+    overlay = patches.for_training(model, blocks, lora.layers(model), lora.experts(model), savings)
     paths.choose(model, blocks, base)
-    fsdp.shard(model, blocks, base.dtype, ranks.device())
+    fsdp.shard(model, blocks, base.dtype, ranks.device(), frozen)
     return overlay
 
 

@@ -24,6 +24,7 @@ from typing import Any
 _ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(_ROOT))
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _RANK, _TILE = 64, 512
 _CALCULATOR, _TOOLS_TEMPLATE = _ROOT / "examples/calculator.py", _ROOT / "examples/tools.jinja"
 # Random models with SmolLM2-135M's width and tokenizer, and about as many parameters at work on a token.
@@ -47,6 +48,8 @@ class _Work:
     replies: int = 8
     temperature: float = 1.0
     turns: int = 1  # with more, the problems are sums of three numbers, and the model has a calculator
+    rank: int = _RANK
+    four_bits: bool = False  # TRL then runs QLoRA
 
 
 _WORKS = {
@@ -59,6 +62,8 @@ _WORKS = {
     "episodes": _Work(4, 192, 4, natural=True, temperature=0.3, turns=3),
     "qwen3_5": _Work(4, 64, 8, "qwen3_5_text"),
     "qwen3_moe": _Work(4, 64, 8, "qwen3_moe"),
+    "1.7b": _Work(1, 8, 4, _LARGE, replies=4, rank=16),
+    "1.7b_4bit": _Work(1, 8, 4, _LARGE, replies=4, rank=16, four_bits=True),
 }
 
 
@@ -114,10 +119,12 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
             row["image"] = "data:image/png;base64," + base64.b64encode(row["image"]).decode()
     (folder / "data.json").write_text(json.dumps(rows))
     flags = f"""--pretrain {work.model} --prompt_data {folder}/data.json --save_path {folder}/run --no_shuffle
-        --rewards {__file__}:_reward --lora_rank {_RANK} --n_samples_per_prompt {work.replies}
+        --rewards {__file__}:_reward --lora_rank {work.rank} --n_samples_per_prompt {work.replies}
         --rollout_batch_size {work.prompts} --generate_max_len {work.tokens} --max_steps {args.warmup + args.steps}
         --eval_steps 0 --save_steps 0 --save_trajectories --max_pixels {_TILE**2} --dtype {args.dtype}
         --actor_learning_rate 1e-6 --temperature {work.temperature} {"" if work.natural else "--ignore_eos"}"""
+    if work.four_bits:
+        flags += " --load_in_4bit"
     if work.turns > 1:
         flags += f" --tools {_CALCULATOR}:calculator --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
     from safetensors.torch import load_file
@@ -208,6 +215,8 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     if hasattr(transformers.AutoConfig.from_pretrained(work.model), "num_experts_per_tok"):
         layers["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
         layers["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    nf4: dict[str, Any] = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    nf4["bnb_4bit_compute_dtype"] = torch.bfloat16 if args.dtype == "bf16" else torch.float32
     trainer = trl.GRPOTrainer(
         model=work.model,
         args=config,
@@ -215,7 +224,8 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         train_dataset=datasets.Dataset.from_list(rows * (args.warmup + args.steps)),
         reward_funcs=rewards,
         tools=tools,
-        peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, **layers),
+        peft_config=peft.LoraConfig(r=work.rank, lora_alpha=2 * work.rank, **layers),
+        quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if work.four_bits else None,
         callbacks=[Clock()],
     )
     trainer.train()

@@ -12,7 +12,7 @@ from lora_grpo.flags.values import FROM_PYTHON
 
 # A run's options that steer one launch or describe its machines are not inherited.
 _OF_ONE_LAUNCH = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
-_OF_TRAINING = {"save_best", "use_wandb", "max_staleness", "enable_engine_sleep"}
+_OF_TRAINING = {"save_best", "use_wandb", "max_staleness", "enable_engine_sleep", "offload_base"}
 
 # A flag overrides these options of a file too, since they would contradict it.
 _DISPLACES = {
@@ -44,7 +44,7 @@ def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapp
         dropped.add("ckpt_path")  # a new run, or a copy, must not rotate the old one's checkpoints
     if flags.get("engine_url"):
         dropped.add("engine_type")
-    if changed & {"engine_url", "max_staleness", "dtype", "engine_type", "target_modules"}:
+    if changed & {"engine_url", "max_staleness", "dtype", "load_in_4bit", "engine_type", "target_modules"}:
         dropped.add("sync_method")
     if "num_episodes" in changed and not saved.get("num_episodes"):
         dropped.add("max_steps")  # the flag says how long the run is now

@@ -99,7 +99,7 @@ class Tree:
                 seen = [keys[above] for above in lineage], [values[above] for above in lineage]
                 # Queries that look ahead may need any key of their segment, so they stay together.
                 band = len(segment.ids) if segment in self.sees_ahead else _BAND
-                given = its_query, *seen, self._mask(segment, rule, query.dtype), rule, band
+                given = its_query, *seen, self._mask(segment, band, rule, query.dtype), rule, band
                 is_costly = segment.start > max(_MANY_KEYS, _MANY_TIMES * len(segment.ids))
                 output = _recomputed(_over_parts, *given) if is_costly else _over_parts(*given)
             outputs.append(output.transpose(1, 2))
@@ -118,12 +118,13 @@ class Tree:
     def _looks_ahead(self, rule: Rule) -> bool:
         return bool(self.sees_ahead) and (rule.window is not None or not self.ahead_only_in_windows)
 
-    def _mask(self, segment: Segment, rule: Rule, dtype: torch.dtype) -> Tensor:
-        """[1, 1, queries, keys]: 0 where a query sees a key. Layers and segments that can share one do."""
+    def _mask(self, segment: Segment, band: int, rule: Rule, dtype: torch.dtype) -> Tensor:
+        """[1, 1, the last `band` queries, keys]: 0 where one sees a key. Layers and segments that can share one do."""
         looks_ahead = self._looks_ahead(rule) and segment in self.sees_ahead
-        name = rule.window, segment if looks_ahead else (segment.start, segment.end)
+        first = max(segment.start, segment.end - band)
+        name = rule.window, segment if looks_ahead else (first, segment.end)
         if name not in self._masks:
-            at, keys = torch.arange(segment.start, segment.end), torch.arange(segment.end)
+            at, keys = torch.arange(first, segment.end), torch.arange(segment.end)
             unseen = keys > (self.sees_ahead[segment] if looks_ahead else at)[:, None]
             if rule.window:
                 unseen |= keys <= at[:, None] - rule.window
@@ -177,9 +178,10 @@ def _over_parts(query: Tensor, keys: list[Tensor], values: list[Tensor], mask: T
     if query.shape[2] <= band:
         return attention.masked(query, key, value, mask, rule)
     outputs, end = [], key.shape[2] - query.shape[2]
-    for some, its_mask in zip(query.split(band, 2), mask.split(band, 2), strict=True):
+    for some in query.split(band, 2):
         end += some.shape[2]
-        outputs.append(attention.masked(some, key[:, :, :end], value[:, :, :end], its_mask[..., :end], rule))
+        its_mask = mask[..., -some.shape[2] :, -end:]  # only the distance from a query to a key counts
+        outputs.append(attention.masked(some, key[:, :, :end], value[:, :, :end], its_mask, rule))
     return torch.cat(outputs, 2)
 
 
