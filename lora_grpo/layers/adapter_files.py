@@ -15,6 +15,25 @@ from lora_grpo import adapters
 from lora_grpo.adapters import Adapter, base_name, from_peft, is_expert, pair, weight_name
 from lora_grpo.errors import RunError, notice
 
+_NARROWING = ("exclude_modules", "layers_to_transform")
+
+
+def flags_of(source: str) -> dict[str, Any]:
+    """Its rank, alpha and targets, as options. A bare file has no alpha."""
+    tensors, config = _read_adapter(source)
+    layers = [_without_infix(layer) for layer in adapters.layers(tensors)]
+    if not layers:
+        raise RunError(f"{source} holds no LoRA layer")
+    # A config may name its layers by a regular expression, or leave some out. Its short names are easier to read.
+    named, targets = config.get("target_modules"), layers
+    is_narrowed = any(config.get(key) is not None for key in _NARROWING)
+    if isinstance(named, list) and not is_narrowed and not any(map(is_expert, layers)):
+        by_layer = [[name for name in named if f".{layer}".endswith(f".{_without_infix(name)}")] for layer in layers]
+        targets = [min(names, default=layer) for layer, names in zip(layers, by_layer, strict=True)]
+    rank = config.get("r") or min(len(half) for name, half in tensors.items() if adapters.is_a(name))
+    flags = {"lora_rank": rank, "target_modules": tuple(dict.fromkeys(targets))}
+    return flags | ({"lora_alpha": _scale(config | {"r": rank}) * rank} if "lora_alpha" in config else {})
+
 
 def warm_start(own: Adapter, rank: int, scale: float, source: str) -> None:
     """Load one into a model's `own` parameters."""
