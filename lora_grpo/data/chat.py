@@ -38,7 +38,11 @@ _ASSISTANT_HEADER = re.compile(
 class Chat:
     """A model's chat template, as --chat_template, --chat_template_kwargs and --reply_prefix change it."""
 
-    def __init__(self, tokenizer: Any, images: Images | None, opts: Options) -> None:
+    def __init__(
+        self, tokenizer: Any, images: Images | None, opts: Options, guards_only_turn_ends: bool = False
+    ) -> None:
+        """With `guards_only_turn_ends`, other special tokens are read as plain transformers reads them."""
+        self._guards_only_turn_ends = guards_only_turn_ends
         self.tokenizer, self.images, self.reply_prefix = tokenizer, images, opts.reply_prefix
         self.verbatim = opts.chat_template.lower() == "none"
         self.kwargs = _template_kwargs(opts.chat_template_kwargs)
@@ -218,6 +222,9 @@ class Chat:
             for token in self.tokenizer.added_tokens_decoder.values()
             if token.special or (token.content in frame and token.content.strip() and "tool" not in token.content)
         }
+        if self._guards_only_turn_ends:
+            after = self._apply([self._message("user", "?"), self._message("assistant", _PROBE)], to_reply=False)
+            tokens = {token for token in tokens if token in after.rpartition(_PROBE)[2]}
         spellings = sorted((token for token in tokens if len(token) > 1 and token not in _THINKING), reverse=True)
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 

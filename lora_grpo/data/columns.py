@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lora_grpo.data import cells
+from lora_grpo.data import cells, messages
 from lora_grpo.data.datafiles import Table
 from lora_grpo.errors import RunError, notice
 
@@ -18,6 +18,8 @@ _GOLDS = (
     *("reward_model.ground_truth", "answer", "final_answer", "expected_answer", "ground_truth", "solution", "label"),
     *("answers", "golden_answers", "answerkey", "target", "output"),
 )
+_RESPONSES = ("response", "completion", "reply", "output", "solution", "answer", "target")
+_CHATS = ("messages", "conversations", "conversation")
 _IMAGES = ("images", "image", "image_paths", "image_path", "image_file", "image_url", "img", "img_path")
 _SYSTEMS = ("system", "system_prompt")
 _LIGHTRFT_RULES = ("geo3k_rule", "gsm8k_rule")  # its `label` names a reward, not an answer
@@ -30,6 +32,7 @@ class Columns:
     every: list[str]
     prompt: str
     gold: str
+    response: str  # the worked reply of --mode sft, unless the prompt's chat holds it
     images: str
     system: str
     tools: str
@@ -40,6 +43,7 @@ class Columns:
 def header_names(opts: Options, more: list[str]) -> set[str]:
     """The names by which a CSV's header is told from a title above it."""
     names = [*_PROMPTS, *_OTHER_PROMPTS, *_GOLDS, *_IMAGES, opts.input_key, opts.label_key, opts.images_key, *more]
+    names += [*_RESPONSES, opts.response_key] if opts.mode == "sft" else []
     return {name.lower() for name in names if name}
 
 
@@ -51,7 +55,9 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
         if key and not _filled([key], sample):
             raise RunError(f"{table.source} has no column {key}. Its columns are: {', '.join(every)}. Set --{flag}.")
 
-    prompt = opts.input_key or _prompt_column(sample)
+    prompt, response = opts.input_key or _prompt_column(sample), ""
+    if opts.mode == "sft":
+        prompt, response = _worked_columns(prompt, sample, opts)
     if not (prompt or opts.prompt_template or opts.environment):
         raise RunError(
             f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
@@ -67,6 +73,7 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
         every=every,
         prompt=prompt,
         gold=label_key or _first(_filled(_GOLDS, sample)),
+        response=response,
         images=images,
         system=named(_SYSTEMS, every),
         tools=named(["tools"], every),
@@ -93,6 +100,16 @@ def _prompt_column(sample: list[dict[str, Any]]) -> str:
     if len(found) > 1:
         return ""
     return _first(found or _filled(_OTHER_PROMPTS, sample))
+
+
+def _worked_columns(prompt: str, sample: list[dict[str, Any]], opts: Options) -> tuple[str, str]:
+    """Of the prompt and of the reply. A chat that ends in a reply is both, whatever stands beside it."""
+    if opts.response_key:
+        return prompt, opts.response_key
+    for key in [prompt] if opts.input_key or opts.prompt_template else [prompt, *_CHATS]:
+        if any(messages.ends_in_reply(cells.get(row, key)) for row in sample):
+            return key, ""
+    return prompt, _first(_filled(_RESPONSES, sample))
 
 
 def _filled(keys: Any, sample: list[dict[str, Any]]) -> list[str]:

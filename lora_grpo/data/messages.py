@@ -29,6 +29,11 @@ def is_chat(value: Any) -> bool:
     return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in map(cells.parsed, turns))
 
 
+def ends_in_reply(value: Any) -> bool:
+    turns = cells.parsed(value)
+    return bool(is_chat(turns) and turns) and _ROLES.get(_role(cells.parsed(turns[-1]))) == "assistant"
+
+
 def read(value: Any) -> Conversation:
     if is_chat(value):
         conversation = Conversation(is_chat=True)
@@ -49,10 +54,14 @@ def tool_schemas(value: Any) -> list[dict[str, Any]]:
     return [_as_function(tool, "parameters") for tool in tools]
 
 
+def _role(turn: dict[str, Any]) -> str:
+    return str(turn.get("role", turn.get("from"))).strip().lower()
+
+
 def _message(turn: dict[str, Any], images: list[Any]) -> Message:
-    given = turn.get("role", turn.get("from"))
-    role = str(given).strip().lower()
+    role = _role(turn)
     if role not in _ROLES:
+        given = turn.get("role", turn.get("from"))
         raise ValueError(f"a message has the unknown role {given!r}: use system, user, assistant or tool")
     content, calls = turn.get("content", turn.get("value")), cells.parsed(turn.get("tool_calls"))
     if role == "function_call":  # ShareGPT's call is its text
@@ -65,6 +74,8 @@ def _message(turn: dict[str, Any], images: list[Any]) -> Message:
         content = content if is_result else _joined(content, images)
     message: Message = {"role": _ROLES[role], "content": cells.as_text(content)}
     message |= {key: turn[key] for key in _KEPT_FIELDS if turn.get(key)}
+    if turn.get("weight") == 0:  # as in OpenAI's files for fine-tuning: a turn that is not to be learned
+        message["weight"] = 0
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message

@@ -17,12 +17,12 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lora_grpo.data import preview, sources
+from lora_grpo.data import preview, recorded, sources
 from lora_grpo.data.chat import CUT, Chat, with_image_marks
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.order import Order, mixed, repeated
 from lora_grpo.data.rows import Reader
-from lora_grpo.data.screening import Screened, screen, without_trained
+from lora_grpo.data.screening import Screened, WhyUnfit, screen, without_trained
 from lora_grpo.layers.vision import Images
 from lora_grpo.records import Prompt
 
@@ -54,16 +54,21 @@ class Prompts:
         self.missing_answer = next((part.missing_answer for part in parts if part.missing_answer), "")
 
     def __getitem__(self, index: int) -> Prompt:
+        _, prompt = self.unrendered(index)
+        return self.with_messages(prompt, with_image_marks(prompt.messages, len(prompt.images)))
+
+    def unrendered(self, index: int) -> tuple[Reader, Prompt]:
+        """A row's reader, and its prompt without text or tokens."""
         reader, number = self._locate(index)
-        prompt, _ = reader.read(number, reader.table.rows[number])
-        return self.with_messages(replace(prompt, index=index), with_image_marks(prompt.messages, len(prompt.images)))
+        return reader, replace(reader.read(number, reader.table.rows[number])[0], index=index)
 
     def with_messages(self, prompt: Prompt, messages: list[dict[str, Any]]) -> Prompt:
         """The same row, images and tools under another chat."""
-        text = self.chat.render(messages, prompt.tools, len(prompt.images))
-        bare_ids = self.chat.encode_prompt(text, bool(prompt.images))
-        if self.chat.images and prompt.images:
-            ids = self.chat.images.inputs(text, prompt.images)["input_ids"][0].tolist()
+        chat = self._locate(prompt.index)[0].chat
+        text = chat.render(messages, prompt.tools, len(prompt.images))
+        bare_ids = chat.encode_prompt(text, bool(prompt.images))
+        if chat.images and prompt.images:
+            ids = chat.images.inputs(text, prompt.images)["input_ids"][0].tolist()
         else:
             ids, text = bare_ids, text.replace(CUT, "")
         return replace(prompt, text=text, ids=ids, bare_ids=bare_ids, messages=messages)
@@ -100,19 +105,30 @@ class Prompts:
 
 
 def load(
-    opts: Options, tokenizer: Any, images: Images | None, tools: Sequence[dict[str, Any]] = ()
+    opts: Options,
+    tokenizer: Any,
+    images: Images | None,
+    tools: Sequence[dict[str, Any]] = (),
+    why_unfit: WhyUnfit | None = None,
 ) -> tuple[Prompts, list[Prompts]]:
-    """The training prompts and the evaluation sets. Every prompt shows the schemas in `tools`."""
+    """The training prompts and the evaluation sets. Every prompt shows the schemas in `tools`.
+
+    `why_unfit` checks the training rows further.
+    """
     shares = sources.shares(opts)  # a mistake in them is named before any data is read
     chat = Chat(tokenizer, images, opts)
     tables = sources.training_tables(opts)
     train, held_out = [], []
     for table in tables:
-        kept, set_aside = _split(Reader(table, chat, opts, tools), opts)
+        if recorded.is_best(table):
+            reader = Reader(table, Chat(tokenizer, images, rendered := recorded.as_rendered(opts)), rendered)
+        else:
+            reader = Reader(table, chat, opts, tools)
+        kept, set_aside = _split(reader, opts, why_unfit)
         train.append(kept)
         held_out += set_aside
         preview.show_first_prompt(kept)
-    if opts.mode == "train" and not opts.eval_steps:
+    if opts.trains and not opts.eval_steps:
         return Prompts(train), []
 
     for table in sources.evaluation_tables(opts, tables):
@@ -144,14 +160,14 @@ def blank(
     return prompts(range(held_out, held_out + rows)), [prompts(range(held_out))] if held_out else []
 
 
-def _split(reader: Reader, opts: Options) -> tuple[Screened, list[Screened]]:
+def _split(reader: Reader, opts: Options, why_unfit: WhyUnfit | None) -> tuple[Screened, list[Screened]]:
     """A training table's rows to train on, and the set that --eval_holdout takes from it, if any."""
     every = range(len(reader.table.rows))
     if not opts.eval_holdout:
-        return screen(reader, every[: opts.max_samples]), []
+        return screen(reader, every[: opts.max_samples], why_unfit=why_unfit), []
     chosen = set(sources.held_out_rows(reader.table, opts.eval_holdout))
     set_aside = screen(reader, chosen, ", held out")
     rest = islice((index for index in every if index not in chosen), opts.max_samples)
-    kept = screen(reader, set(rest), held_out=set(set_aside.questions))
+    kept = screen(reader, set(rest), held_out=set(set_aside.questions), why_unfit=why_unfit)
     first = slice(opts.max_eval_samples)
     return kept, [replace(set_aside, rows=set_aside.rows[first], questions=set_aside.questions[first])]

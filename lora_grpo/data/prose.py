@@ -1,10 +1,12 @@
 """Can `accuracy` learn from this data? It needs gold answers that a reply can match."""
 
 import re
+from collections.abc import Sequence
 
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError, notice
 from lora_grpo.grading.notation import LONGEST
+from lora_grpo.records import Prompt
 
 _SAMPLE = 64  # rows, spread over the data
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
@@ -12,9 +14,7 @@ _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
 
 def check(data: Prompts, is_only_signal: bool) -> None:
     """Stop if most gold answers are prose and nothing else teaches the run. Fewer only make tied groups."""
-    stride = max(1, len(data.indices) // _SAMPLE)
-    sample = [data[index] for index in data.indices[::stride][:_SAMPLE]]
-    prose = [one for one in sample if all(map(_is_prose, one.alternatives or (one.answer,)))]
+    sample, prose = _sampled(data)
     if not prose:
         return
     message = (
@@ -25,6 +25,20 @@ def check(data: Prompts, is_only_signal: bool) -> None:
     if is_only_signal and len(prose) > len(sample) / 2:
         raise RunError(message)
     notice(f"Warning: {message}")
+
+
+def can_grade(sets: Sequence[Prompts]) -> bool:
+    """Whether there are sets, and all have gold answers that are mostly short."""
+    if not sets or any(data.missing_answer for data in sets):
+        return False
+    return all(len(prose) <= len(sample) / 2 for sample, prose in map(_sampled, sets))
+
+
+def _sampled(data: Prompts) -> tuple[list[Prompt], list[Prompt]]:
+    """Some rows, and those of them whose gold answers are prose."""
+    stride = max(1, len(data.indices) // _SAMPLE)
+    sample = [data.unrendered(index)[1] for index in data.indices[::stride][:_SAMPLE]]
+    return sample, [one for one in sample if all(map(_is_prose, one.alternatives or (one.answer,)))]
 
 
 def _is_prose(answer: str) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lora_grpo import escapes
 from lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures
-from lora_grpo.data.chat import IMAGE, Chat, Message
+from lora_grpo.data.chat import IMAGE, Chat, Message, with_image_marks
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
 from lora_grpo.data.template import Template
@@ -50,7 +50,7 @@ class Reader:
     def read(self, index: int, row: dict[str, Any]) -> tuple[Prompt, Gold]:
         """The prompt has no text or tokens yet. Raises ValueError for a row that makes none."""
         listed = self.choices.of(row) if self.choices else {}
-        conversation, solution = self._question(row, listed)
+        conversation, ending = self._question(row, listed)
         chat = self._with_system(conversation.messages, row)
         if not self.chat.verbatim:
             chat = [message | {"content": message["content"].replace("\u00a0", " ")} for message in chat]
@@ -75,6 +75,7 @@ class Reader:
         given = {tool["function"]["name"] for tool in self._tools}
         tools = self._tools + [tool for tool in own_tools if tool["function"].get("name") not in given]
 
+        solution = (ending[0]["content"] or ending[0].get("tool_calls")) if ending else None
         value = cells.get(row, self.columns.gold) if self.columns.gold else solution
         gold = golds.read(value, self.table.delimiter)
         if self.choices and self.choices.reading and listed and gold.answer:
@@ -95,9 +96,39 @@ class Reader:
             alternatives=gold.alternatives,
         ), gold
 
+    def ending(self, prompt: Prompt) -> list[Message]:
+        """What follows the prompt in its row: the column of worked replies, or else the end of its chat."""
+        key = self.columns.response
+        if not key:
+            return self._question(prompt.row, {})[1]
+        value = self._nested(prompt.row, key)
+        if messages.is_chat(value):
+            return messages.read(value).messages
+        is_letter = key == self.columns.gold and self.choices and self.choices.reading  # the row may hold its number
+        return [{"role": "assistant", "content": prompt.answer if is_letter else cells.as_text(value)}]
+
+    def worked(self, prompt: Prompt) -> tuple[list[Message], list[int]]:
+        """The whole chat of a prompt's row, and the places of the turns to learn. Raises ValueError if it has none."""
+        chat = with_image_marks(prompt.messages, len(prompt.images)) + self.ending(prompt)
+        # A greeting answers nothing, and beside a column of replies, the prompt's own turns are only examples.
+        first = len(prompt.messages) if self.columns.response else [turn["role"] for turn in chat].index("user")
+        places = [at for at in range(first, len(chat)) if chat[at]["role"] == "assistant" and "weight" not in chat[at]]
+        if not places or not all(chat[at]["content"].strip() or chat[at].get("tool_calls") for at in places):
+            key, every = self.columns.response, ", ".join(self.columns.every)
+            raise ValueError(
+                f"a reply to learn is {'empty' if places else 'missing'}{key and f' in {key}'} (--response_key names "
+                f"the column of replies, among {every})"
+            )
+        for turn in chat[len(prompt.messages) :]:
+            if problem := escapes.lost_backslash(turn["content"]):
+                raise ValueError(problem)
+        limits.check_row(chat)
+        self.chat.check_shows(chat, ())
+        return chat, places
+
     def _used_columns(self, row: dict[str, Any]) -> list[str]:
         found = self.columns
-        used = [*self.asked_columns, found.gold, found.images]
+        used = [*self.asked_columns, found.gold, found.response, found.images]
         if not self._system:
             used.append(found.system)
         if messages.tool_schemas(cells.get(row, found.tools)):
@@ -117,16 +148,15 @@ class Reader:
         value = cells.get(row, column)
         return value if isinstance(self.table.rows, list) else cells.without_nulls(value)
 
-    def _question(self, row: dict[str, Any], listed: dict[str, str]) -> tuple[messages.Conversation, Any]:
-        """What the model is asked, and the reply that the row's chat ends with, which it must never see."""
+    def _question(self, row: dict[str, Any], listed: dict[str, str]) -> tuple[messages.Conversation, list[Message]]:
+        """What the model is asked, and the replies that the row's chat ends with, which it must never see."""
         column = self.columns.prompt
         if self._template.names:  # a chat that it names keeps its earlier turns
             column = next((name for name in self._template.names if messages.is_chat(cells.get(row, name))), "")
-        conversation, solution = messages.read(self._nested(row, column)), None
-        chat = conversation.messages
+        conversation = messages.read(self._nested(row, column))
+        chat, ending = conversation.messages, list[Message]()
         while chat and chat[-1]["role"] == "assistant":
-            reply = chat.pop()
-            solution = reply["content"] or reply.get("tool_calls")
+            ending.insert(0, chat.pop())
         if not any(message["role"] == "user" for message in chat):
             chat.append({"role": "user", "content": ""})
 
@@ -144,7 +174,7 @@ class Reader:
                 last["content"] += f"\n\n{about}"
             if listed and last["content"] and not choices.are_in(last["content"], listed):
                 last["content"] += f"\n{choices.lettered(listed)}"
-        return conversation, solution
+        return conversation, ending
 
     def _with_system(self, chat: list[Message], row: dict[str, Any]) -> list[Message]:
         """The flag's system prompt, else the chat's own, else the column's."""
@@ -186,9 +216,11 @@ class Reader:
 
 
 def needs_answers(opts: Options) -> bool:
+    if opts.mode == "sft":  # only its evaluation reads them
+        return False
     if not opts.rewards:
         return not (opts.teacher or opts.environment)
-    return any(str(spec).partition("=")[0] == "accuracy" for spec in opts.rewards)
+    return opts.has_reward("accuracy")
 
 
 def _check_texts(opts: Options) -> None:

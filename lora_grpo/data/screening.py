@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -19,6 +19,8 @@ _LISTED = 100  # skipped rows that are named one by one
 _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
 _PIECE = 20_000  # characters tokenised at once where a text may be far too long; each takes some 400 bytes
 _TOKENS_A_CUT = 16  # more than cutting a text in two adds
+
+WhyUnfit = Callable[[Reader, Prompt], str]  # a further reason to drop a row; it may raise ValueError for a bad one
 
 
 @dataclass
@@ -37,9 +39,15 @@ class Screened:
     is_training_data: bool = False  # an evaluation set whose every row is trained on
 
 
-def screen(reader: Reader, wanted: Collection[int], label: str = "", held_out: Container[int] = ()) -> Screened:
+def screen(
+    reader: Reader,
+    wanted: Collection[int],
+    label: str = "",
+    held_out: Container[int] = (),
+    why_unfit: WhyUnfit | None = None,
+) -> Screened:
     """Check the `wanted` rows, and say what was found. Those that ask a `held_out` question are dropped."""
-    screening = _Screening(reader, held_out)
+    screening = _Screening(reader, held_out, why_unfit)
     for index, row in islice(enumerate(reader.table.rows), max(wanted, default=-1) + 1):
         if index in wanted:
             screening.add(index, row)
@@ -66,8 +74,8 @@ def without_trained(part: Screened, trained: Container[int]) -> Screened:
 
 
 class _Screening:
-    def __init__(self, reader: Reader, held_out: Container[int]) -> None:
-        self.kept = Screened(reader)
+    def __init__(self, reader: Reader, held_out: Container[int], why_unfit: WhyUnfit | None) -> None:
+        self.kept, self._why_unfit = Screened(reader), why_unfit
         self._reader, self._table, self._opts, self._held_out = reader, reader.table, reader.opts, held_out
         self._needs_answers = needs_answers(reader.opts)
         self._dropped: Counter[str] = Counter()  # by reason
@@ -87,8 +95,11 @@ class _Screening:
                 return
             text = chat.render(prompt.messages, prompt.tools, len(prompt.images))
             contents = [pictures.checked_bytes(source) for source in prompt.images]
-            if not _fits(chat, text, contents, opts.prompt_max_len):
+            if not fits(chat, text, contents, opts.prompt_max_len):
                 self._dropped[f"over --prompt_max_len {opts.prompt_max_len}"] += 1
+                return
+            if self._why_unfit and (reason := self._why_unfit(self._reader, prompt)):
+                self._dropped[reason] += 1
                 return
             if self._needs_answers and gold.flaw:
                 raise ValueError(gold.flaw)
@@ -160,7 +171,7 @@ class _Screening:
         return f"{where} has no answer. The columns are: {', '.join(columns.every)}. Set --label_key"
 
 
-def _fits(chat: Chat, text: str, images: list[Any], most: int) -> bool:
+def fits(chat: Chat, text: str, images: list[Any], most: int) -> bool:
     """Whether a prompt has at most `most` tokens, at a cost that follows `most` and not the text's length."""
     if chat.images and images:
         most -= chat.images.extra_tokens(images)

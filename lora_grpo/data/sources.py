@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo.arithmetic import ARITHMETIC, arithmetic
-from lora_grpo.data import columns, datafiles
+from lora_grpo.data import columns, datafiles, recorded
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.template import Template
 from lora_grpo.errors import RunError, notice
@@ -50,7 +50,7 @@ def shares(opts: Options) -> list[float]:
 
 
 def training_tables(opts: Options) -> list[Table]:
-    tables = [_read(source, opts.prompt_split, opts, "prompt_data") for source in listed(opts.prompt_data)]
+    tables = [_training_table(source, opts) for source in listed(opts.prompt_data)]
     name_apart(tables)
     return tables
 
@@ -68,7 +68,7 @@ def evaluation_tables(opts: Options, training: Sequence[Table]) -> list[Table]:
     lacking = []
     for source, trained_on in zip(listed(opts.prompt_data), training, strict=True):
         try:
-            if not datafiles.has_splits(source):
+            if recorded.is_best(trained_on) or not datafiles.has_splits(source):
                 raise datafiles.MissingSplit(f"{trained_on.source} is a single split")
             tables.append(_read(source, opts.eval_split, opts, "prompt_data"))
             tables[-1].name = trained_on.name
@@ -97,6 +97,14 @@ def name_apart(tables: Sequence[Table]) -> None:
     for number, table in enumerate(tables):
         if any(table.name == earlier.name for earlier in tables[:number]):
             table.name += f"_{number + 1}"
+
+
+def _training_table(source: Any, opts: Options) -> Table:
+    """A warm-up, and a bench of one, take the best of a run's trajectories. To RL they are rows like any other."""
+    if opts.mode != "train" and isinstance(source, str) and (steps := recorded.files(source)):
+        return recorded.best(source, (_read(file, opts.prompt_split, opts, "prompt_data") for file in steps))
+    table = _read(source, opts.prompt_split, opts, "prompt_data")
+    return recorded.best(table.source, [table]) if opts.mode == "sft" and recorded.is_trajectories(table) else table
 
 
 def _read(source: Any, split: str, opts: Options, option: str) -> Table:

@@ -8,6 +8,9 @@ from lora_grpo.arithmetic import ARITHMETIC
 
 _TRAINING = """rollout_batch_size n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos lora_dropout
     no_shuffle prompt_data_probs save_steps max_ckpt_num save_best load_checkpoint eval_steps sync_interval"""
+_RL = """n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos train_batch_size max_epochs eps_clip
+    eps_clip_high advantage_estimator loss_agg_mode policy_loss mask_truncated entropy_coef old_from_engine use_gspo
+    use_kl_loss init_kl_coef kl_estimator sync_interval"""
 _BENCH_TOO = "teacher micro_train_tokens micro_train_batch_size"  # a teacher scores the held-out replies
 _EVALUATION = "eval_data eval_split eval_n_samples max_eval_samples"
 _ROWS = "input_key label_key images_key prompt_template prompt_split eval_split eval_holdout skip_bad_rows"
@@ -32,8 +35,7 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
         names = [option.name for option in fields(opts) if option.metadata["group"] in groups]
         return " ".join(name for name in names if name not in _BENCH_TOO.split())
 
-    training = opts.mode == "train"
-    has_brevity = any(str(spec).partition("=")[0] == "brevity" for spec in opts.rewards)
+    training = opts.trains
     one_update = opts.max_epochs == 1 and opts.train_batch_size == opts.rollout_batch_size * opts.n_samples_per_prompt
     ratio_is_one = one_update and not opts.lora_dropout
     return [
@@ -43,13 +45,16 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
             opts.mode == "export",
             f"{of('data', 'reward', 'episodes', 'sampling', 'engine')} {_BENCH_TOO} {_EVALUATION}",
         ),
+        ("--mode train", opts.mode == "sft", _RL),
+        ("--mode sft", opts.mode != "sft", "response_key"),
         ("--mode bench", opts.mode != "bench", "bench_latest"),
         ("--use_kl_loss", not opts.use_kl_loss, "init_kl_coef kl_estimator"),
         ("--teacher", not opts.teacher, "teacher_coef"),
         ("--rewards", opts.teacher_alone, "advantage_estimator"),
         ("--tools or --environment", not (opts.tools or opts.environment), "max_turns"),
         ("--prompt_data", bool(opts.environment) and opts.prompt_data == ARITHMETIC and not opts.eval_data, _ROWS),
-        ("brevity in --rewards", not has_brevity, "brevity_chars"),
+        ("brevity in --rewards", not opts.has_reward("brevity"), "brevity_chars"),
+        ("judge in --rewards", not opts.has_reward("judge"), "judge_url judge_model judge_prompt"),
         ("--overlong_buffer", not opts.overlong_buffer, "overlong_buffer_len"),
         ("--dynamic_sampling", not opts.dynamic_sampling, "dynamic_sampling_tries"),
         ("--use_wandb", not opts.use_wandb, "wandb_project wandb_run_name"),

@@ -10,9 +10,11 @@ from lora_grpo.errors import RunError, notice
 from lora_grpo.flags.config import read
 from lora_grpo.flags.values import FROM_PYTHON
 
+TRAINING = ("train", "sft")  # the modes that write a run
+
 # A run's options that steer one launch or describe its machines are not inherited.
-_OF_ONE_LAUNCH = {"mode", "checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
-_OF_TRAINING = {"save_best", "use_wandb", "max_staleness", "enable_engine_sleep"}
+_OF_ONE_LAUNCH = {"checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
+_OF_TRAINING = {"mode", "save_best", "use_wandb", "max_staleness", "enable_engine_sleep"}
 
 # A flag overrides these options of a file too, since they would contradict it.
 _DISPLACES = {
@@ -40,12 +42,15 @@ def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapp
     changed = {name for name, value in flags.items() if value != saved.get(name)}
     if saved.get("ckpt_path") == saved.get("save_path"):
         dropped.add("ckpt_path")  # which also lets a run's folder move
-    if "save_path" in changed and flags.get("mode", "train") == "train":
+    trains = flags.get("mode", "train") in TRAINING
+    if "save_path" in changed and trains:
         dropped.add("ckpt_path")  # a new run, or a copy, must not rotate the old one's checkpoints
     if flags.get("engine_url"):
         dropped.add("engine_type")
     if changed & {"engine_url", "max_staleness", "dtype", "engine_type", "target_modules"}:
         dropped.add("sync_method")
+    if "pretrained_lora_path" in changed and flags["pretrained_lora_path"] and trains:
+        dropped |= {"lora_rank", "lora_alpha", "target_modules"}  # the new adapter has its own
     if "num_episodes" in changed and not saved.get("num_episodes"):
         dropped.add("max_steps")  # the flag says how long the run is now
     return {name: value for name, value in saved.items() if name not in dropped}
@@ -78,7 +83,7 @@ def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
             "--mode export needs the --save_path of a run, or a folder as --checkpoint; "
             f"there is no {Path(folder or '') / 'options.json'}"
         )
-    if folder and mode != "train":
+    if folder and mode not in TRAINING:
         notice(f"{folder} holds no run's options.json, so only the flags count.")
     return {}
 
@@ -97,7 +102,7 @@ def _without_paths(saved: Any) -> dict[str, Any]:
 
 def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:
     """Those of a run's options that hold for resuming, benching or exporting it."""
-    left_out = _OF_ONE_LAUNCH if mode == "train" else _OF_ONE_LAUNCH | _OF_TRAINING
+    left_out = _OF_ONE_LAUNCH if mode in TRAINING else _OF_ONE_LAUNCH | _OF_TRAINING
     kept = {name: value for name, value in saved.items() if name not in left_out}
     if saved.get("engine_url"):
         kept.pop("engine_type", None)
