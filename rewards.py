@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,8 @@ from lora_grpo.records import Prompt, Reply
 from lora_grpo.user.workers import Kept, Workers, name_of
 
 if TYPE_CHECKING:
+    from lora_grpo.grading.judge import Judge
+    from lora_grpo.run.reward_model import RewardModel
     from options import Options
 
 Row = dict[str, Any]
@@ -85,7 +88,9 @@ class Rewards:
         }
         self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
         self._workers = Workers(opts.reward_workers, opts.reward_timeout)
-        self._own = OwnRewards(self._workers, self.progress, self._built_in)
+        self._models: dict[str, Judge | RewardModel] = {}  # which score a group at a time
+        self._opts, taken = opts, [*self._built_in, *filter(opts.has_reward, ("judge", "model"))]
+        self._own = OwnRewards(self._workers, self.progress, taken)
         try:
             self.add(specs)
         except BaseException:
@@ -94,11 +99,28 @@ class Rewards:
 
     def add(self, specs: Sequence[Spec]) -> None:
         for code, weight in map(with_weight, specs):
-            is_ours = code in (*self._built_in, "environment", accuracy, format, brevity)
+            is_ours = code in (*self._built_in, "environment", "judge", "model", accuracy, format, brevity)
             name = name_of(code) if is_ours else self._own.load(code, len(self.weights) + 1)
             if name in self.weights:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
+            if code == "judge":  # imported only now: this one needs openai, and the next torch
+                from lora_grpo.grading.judge import Judge
+
+                self._models[name] = self._judge = Judge(self._opts)
+            elif code == "model":
+                from lora_grpo.run.reward_model import RewardModel
+
+                self._models[name] = self._reward_model = RewardModel(self._opts)
+
+    def load_weights(self, dtype: Any) -> None:
+        """Those of the reward model, if there is one."""
+        if "model" in self._models:
+            self._reward_model.load(dtype)
+
+    def spent(self) -> Counter[str]:
+        """This rank's calls of the judge and their tokens since this was last asked, if there is a judge."""
+        return self._judge.spent() if "judge" in self._models else Counter()
 
     async def score_group(
         self, prompt: Prompt, replies: Sequence[Reply], names: Collection[str], environments: Sequence[Kept] = ()
@@ -109,7 +131,9 @@ class Rewards:
         """
         wanted = [(name, reply) for name in names if name in self._built_in for reply in replies if not reply.failure]
         grades = [self._graders.submit(self._grade, name, prompt, reply) for name, reply in wanted]
-        await self._own.score_group(prompt, replies, names, environments)
+        whole = [reply for reply in replies if not reply.failure]
+        calls = [model.score_group(prompt, whole) for name, model in self._models.items() if name in names and whole]
+        await asyncio.gather(self._own.score_group(prompt, replies, names, environments), *calls)
         for (name, reply), grade in zip(wanted, grades, strict=True):
             reply.rewards[name] = await asyncio.wrap_future(grade)
 
@@ -122,4 +146,6 @@ class Rewards:
 
     def close(self) -> None:
         self._graders.shutdown(wait=False, cancel_futures=True)
+        for model in self._models.values():
+            model.close()
         self._workers.close()

@@ -14,7 +14,7 @@ LIGHTRFT_SWITCHES = (
     "text_only",
     "print_replay_buffer_stats",
 )
-LIGHTRFT_VALUES = ("zero_stage", "reward_pretrain", "micro_rollout_batch_size")
+LIGHTRFT_VALUES = ("zero_stage", "micro_rollout_batch_size")
 
 # Ours, and the names that do the same job elsewhere. Of verl's dotted names, the end is enough.
 _SAME_JOB = {
@@ -39,6 +39,8 @@ _SAME_JOB = {
     "--rewards": "reward_funcs reward_fn",
     "--rewards NAME=WEIGHT": "reward_weights",
     "--rewards FILE.py:FUNCTION": "custom_reward_function custom_reward_function.path custom_reward_function.name",
+    "--reward_pretrain": "reward_model_name_or_path reward_model_path",
+    "--response_key": "output_key",
     "--environment": "environment_factory",
     "--max_turns": "max_tool_calling_iterations max_assistant_turns",
     "--rollout_batch_size": "data.train_batch_size",
@@ -99,9 +101,9 @@ def without_lightrfts(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the flags that are not needed here, and refuse values of theirs that we would not honour."""
     if str(stage := flags.get("zero_stage", 3)) != "3":
         raise RunError(f"--zero_stage {stage} is not supported: FSDP2 always shards as stage 3 does")
-    if (model := str(flags.get("reward_pretrain") or "").strip()) not in ("", "{}"):
-        raise RunError(f"--reward_pretrain {model} is not supported: there are no reward models; see --rewards")
     ignored = [name for name in (*LIGHTRFT_SWITCHES, *LIGHTRFT_VALUES) if name in flags]
+    if str(flags.get("reward_pretrain")).strip() == "{}":  # its way to name no reward model
+        ignored.append("reward_pretrain")
     if ignored:
         notice(f"Not needed here, so ignored: {' '.join('--' + name for name in ignored)}")
     return {name: value for name, value in flags.items() if name not in ignored}

@@ -42,7 +42,7 @@ class OwnRewards:
         """Give the name that it is logged under. If its own is taken, its file or its `number` tells it apart."""
         file, name = code.rpartition(":")[0] if isinstance(code, str) else "", name_of(code)
         if isinstance(code, str) and not file.endswith(".py"):
-            raise RunError(f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION")
+            raise RunError(f"--rewards {code}: choose from accuracy, format, brevity, judge or FILE.py:FUNCTION")
         scorer = self._workers.ask(f"--rewards: {name}", conventions.describe, self._workers.load(code, "--rewards"))
         if name in (*self._built_in, *self._scorers, *_TAKEN):
             name = f"{Path(file).stem}_{name}" if file else f"{name}_{number}"

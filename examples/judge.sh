@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# A judge scores the replies under a rubric, with no gold answer. Flags override those below.
+set -euo pipefail
+source "$(dirname "$0")/../scripts/_venv.sh"
+
+set_up_if_needed
+# JUDGE_URL names any OpenAI-compatible server. Without it, SGLang serves a small model on the CPU (docs/engines.md).
+if [ -z "${JUDGE_URL:-}" ]; then
+  JUDGE_URL=http://127.0.0.1:${PORT:=30000}/v1
+  mkdir -p runs
+  PYTHONPATH=$ROOT python3 -m sglang_cpu --model-path "${JUDGE:-HuggingFaceTB/SmolLM2-360M-Instruct}" --port "$PORT" \
+    --dtype float32 --max-total-tokens 8192 --context-length 640 &>runs/judge.log &
+  trap 'kill $!' EXIT
+  echo "Starting the judge, whose log is runs/judge.log"
+  until grep -q 'ready to roll' runs/judge.log; do kill -0 $! && sleep 1 || exit; done
+fi
+
+(launch --standalone "$ROOT/train_colocate.py" \
+  --rewards judge --judge_url "$JUDGE_URL" --judge_prompt 'The best reply gives the right number and nothing else.' \
+  --rollout_batch_size 2 --n_samples_per_prompt 4 --max_steps 2 --eval_steps 0 --save_trajectories \
+  "$@")
