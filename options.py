@@ -8,6 +8,7 @@ takes text, or from Python the functions, the class or the rows themselves.
 import math
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -63,6 +64,7 @@ class Options:
     eval_split: str = _data("test", "split to evaluate on")
     input_key: str = _data("", "column of the prompt; dots reach nested fields (default: found by name)")
     label_key: str = _data("", "column of the gold answer (default: found by name)")
+    response_key: str = _data("", "column of the reply that --mode sft learns (default: found by name)")
     images_key: str = _data("", "column of the images (default: found by name)")
     system_prompt: str = _data("", "system message of every prompt, in place of the data's own")
     system_prompt_file: str = _data("", "the same, from a text file")
@@ -83,8 +85,12 @@ class Options:
     no_shuffle: bool = _data(False, "take the prompts in the order of the file")
 
     rewards: tuple[Any, ...] = _reward(
-        (), "NAME[=WEIGHT] ..., where NAME is accuracy, format, brevity or FILE.py:FUNCTION (default: accuracy)"
+        (), "NAME[=WEIGHT] ... of accuracy, format, brevity, judge or FILE.py:FUNCTION (default: accuracy)"
     )
+    reward_pretrain: str = _reward("", "a sequence classifier with one label, whose logit is the reward named model")
+    judge_url: str = _reward("", "the judge's OpenAI-compatible address, as http://host/v1; key from $JUDGE_API_KEY")
+    judge_model: str = _reward("", "the model that judges (default: the only one there)")
+    judge_prompt: str = _reward("", "the judge's rubric, as text or a file")
     reward_workers: int = _reward(32, "calls of rewards at once, each in a thread", at_least=1)
     reward_timeout: float = _reward(600.0, "most seconds for one call of a reward, tool or environment", above=0)
     brevity_chars: int = _reward(200, "brevity is 1 up to this many characters", at_least=0)
@@ -163,8 +169,8 @@ class Options:
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
-    mode: Literal["train", "bench", "export"] = _mode(
-        "train", "bench scores a model or a run; export merges an adapter"
+    mode: Literal["train", "sft", "bench", "export"] = _mode(
+        "train", "sft learns the data's own replies; bench scores a model or a run; export merges an adapter"
     )
     checkpoint: str = _mode("", "best, a step or a folder: what bench scores and export merges")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
@@ -181,12 +187,16 @@ class Options:
         if not inherit.is_from_a_run(saved):
             asked, saved = inherit.overridden(cls._checked(saved, f" in {config}"), asked), {}
         mode, defaults = asked.get("mode", "train"), {option.name: option.default for option in fields(cls)}
-        if mode != "train" or (asked.get("load_checkpoint") and not saved):
+        if mode not in inherit.TRAINING or (asked.get("load_checkpoint") and not saved):
             saved = inherit.inherited(saved or inherit.of_run(asked), mode)
         saved = cls._checked({name: value for name, value in saved.items() if name in defaults})  # a fork had more
         chosen = inherit.overridden(inherit.unresolved(saved, _derived(defaults | saved), asked), asked)
         if mode != "export":
             inherit.require_objects(chosen)
+        if (start := chosen.get("pretrained_lora_path")) and start != saved.get("pretrained_lora_path"):
+            from lora_grpo.layers import adapter_files  # only now, since it imports torch
+
+            chosen = adapter_files.flags_of(start) | chosen
         chosen = _of_built_in_task(defaults | chosen) | chosen
         opts = cls(**{"loss_agg_mode": _derived(defaults | chosen)["loss_agg_mode"]} | chosen)
         for line in idle.notices(opts, asked):
@@ -212,6 +222,13 @@ class Options:
         }
 
     @property
+    def trains(self) -> bool:
+        return self.mode in inherit.TRAINING
+
+    def has_reward(self, name: str) -> bool:
+        return any(str(spec).partition("=")[0] == name for spec in self.rewards)
+
+    @property
     def teacher_alone(self) -> bool:
         """Whether a teacher is the run's only signal."""
         return bool(self.teacher) and not (self.rewards or self.environment or self.overlong_buffer)
@@ -223,6 +240,8 @@ class Options:
         for name, value in _derived(vars(self)).items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+        if self.reward_pretrain and not self.has_reward("model"):
+            self.rewards = (*self.rewards, "model")
         self.engine_url = tuple(map(logins.set_apart, self.engine_url))
         if self.sync_method == "auto" and (self.max_staleness or self.engine_url):
             self.sync_method = "adapter"
@@ -255,13 +274,22 @@ class Options:
                 f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
                 "(--rollout_batch_size x --n_samples_per_prompt)"
             )
+        if self.has_reward("model") and not self.reward_pretrain:
+            raise RunError("--rewards model needs a --reward_pretrain")
+        if (self.has_reward("judge") or self.judge_url) and not re.fullmatch(r"https?://[^\s@?#]+", self.judge_url):
+            raise RunError(  # the address is not repeated, since it may hold a key
+                "the judge needs a --judge_url such as http://host:30000/v1, with no login or query. Its key is "
+                "taken from $JUDGE_API_KEY."
+            )
         if self.overlong_buffer and (self.overlong_buffer_len or 0) > self.generate_max_len:
             raise RunError("--overlong_buffer_len is more than --generate_max_len")
         if self.pretrained_lora_path and self.init_lora_weights != "true":
             raise RunError("--pretrained_lora_path would overwrite --init_lora_weights: drop one")
         if self.load_checkpoint and not self.save_path:
             raise RunError("--load_checkpoint needs the --save_path to look in")
-        if training and self.checkpoint:
+        if self.mode == "sft" and (self.teacher or self.max_staleness):
+            raise RunError("--mode sft learns from no sampled reply: drop --teacher and --max_staleness")
+        if self.trains and self.checkpoint:
             raise RunError(
                 "--checkpoint is for --mode bench and export: to train on, use --load_checkpoint or "
                 "--pretrained_lora_path"

@@ -71,6 +71,7 @@ class Rollout:
             groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]
 
         metrics |= self._report.of(sampled)
+        metrics |= self.spent("judge/")
         metrics["rollout/staleness"] = fmean(step - 1 - group.version for group in groups)
         metrics |= {"time/rollout": seconds, "time/wait": perf_counter() - began}
         return groups
@@ -81,6 +82,11 @@ class Rollout:
         """Scored groups for an evaluation."""
         self._scorer.progress.global_step = step
         return self.finish(self.start(prompts, rows, sampling, parts, "eval", step))
+
+    def spent(self, prefix: str) -> dict[str, float]:
+        """All ranks' calls of a judge, and their tokens, since this was last asked."""
+        counts = ranks.gather(self._scorer.spent())
+        return {prefix + name: sum(theirs[name] for theirs in counts) for name in counts[0]}
 
     def position(self) -> dict[str, Any]:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""

@@ -47,6 +47,8 @@ class Sync:
     def before_training(self) -> None:
         """Take back whatever memory the engine can spare."""
         opts = self._opts
+        if self._asleep:
+            return
         if opts.enable_engine_sleep:
             self._engine.sleep()
             self._asleep, self._has_base = True, False

@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 8 train_colocate.py --lora_rank 64 [flags]     (--help lists them)
 
 Each step samples a group of replies for each prompt, scores them, and moves the adapter towards those that beat
-their group. `train` is that loop, and `start` wires its parts. `grpo.py` says where it departs from the paper.
+their group. `grpo_step` is that step, `train` the loop, and `start` wires its parts. `grpo.py` says where it departs
+from the paper.
 """
 
 from lora_grpo.errors import notice, reported_once
@@ -28,6 +29,7 @@ from lora_grpo import ranks
 from lora_grpo.layers import adapter_files, models, patches, paths
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.policy import Policy
+from lora_grpo.records import Group
 from lora_grpo.run import evaluation, merging, resume, tasks
 from lora_grpo.run.evaluation import Evaluator
 from lora_grpo.run.log import Log, timed
@@ -42,6 +44,7 @@ with siblings(__file__):
     import grpo
     import lora
     import packing
+    import sft
     from probe import Probe
     from rewards import Rewards
     from rollout import Rollout
@@ -55,6 +58,7 @@ class Run:
     done: int  # steps that an earlier launch has trained
     steps: int
     rollout: Rollout
+    examples: sft.Examples | None
     teacher: Teacher | None
     trainer: Trainer
     sync: Sync
@@ -70,27 +74,45 @@ class Outcome:
     scores: dict[str, float]  # of the last evaluation, by tag
 
 
+def grpo_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
+    opts, trainer, sync = run.opts, run.trainer, run.sync
+    groups = run.rollout.sample(step, run.steps, sync.version, metrics)  # replies, with their rewards
+    if not groups:
+        return []
+    grpo.assign_advantages(groups, opts)
+    with timed(metrics, "time/train"):
+        sync.before_training()
+        if run.teacher:
+            run.teacher.score(groups)
+        updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
+        metrics |= trainer.train(updates, grpo.pass_loss, step, grpo.learning_rate(step, run.steps, opts))
+        run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
+    with timed(metrics, "time/sync"):
+        metrics |= sync.after_training(step)
+    return groups
+
+
+def sft_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
+    assert run.examples
+    if groups := run.examples.take(metrics):  # rows, with their own replies
+        run.sync.before_training()
+        updates = sft.plan(groups, run.trainer.policy.base, run.opts)
+        metrics |= run.trainer.train(updates, sft.pass_loss, step, grpo.learning_rate(step, run.steps, run.opts))
+    return groups
+
+
 def train(opts: Options) -> Outcome:
     with start(opts) as run:
-        opts, trainer, sync, saver, done = run.opts, run.trainer, run.sync, run.saver, run.done
+        opts, saver, done = run.opts, run.saver, run.done
+        take_step = sft_step if run.examples else grpo_step
         if opts.eval_steps and done % opts.eval_steps == 0:
             evaluate(run, done)
         for step in range(done + 1, run.steps + 1):
             metrics: dict[str, float] = {}
             with timed(metrics, "time/step"):
-                groups = run.rollout.sample(step, run.steps, sync.version, metrics)  # replies, with their rewards
+                groups = take_step(run, step, metrics)
                 if not groups:
                     break  # the prompts have run out
-                grpo.assign_advantages(groups, opts)
-                with timed(metrics, "time/train"):
-                    sync.before_training()
-                    if run.teacher:
-                        run.teacher.score(groups)
-                    updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
-                    metrics |= trainer.train(updates, grpo.pass_loss, step, grpo.learning_rate(step, run.steps, opts))
-                    run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
-                with timed(metrics, "time/sync"):
-                    metrics |= sync.after_training(step)
                 snapshot = saver.snapshot(step)
             saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
             done = step
@@ -113,7 +135,8 @@ def evaluate(run: Run, step: int) -> None:
         results = run.evaluator.evaluate(step, f"step {step}")
     if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
         run.saver.save_best(step, score)
-    run.log.add(step, run.evaluator.tags(results, step))  # last, since this marks the evaluation as done
+    tags = run.evaluator.tags(results, step) | run.rollout.spent("judge/eval_")
+    run.log.add(step, tags)  # last, since this marks the evaluation as done
 
 
 @contextmanager
@@ -141,25 +164,31 @@ def start(opts: Options) -> Iterator[Run]:
 
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
+        rewards.load_weights(base.dtype)
         teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
-        trainer = Trainer(policy, opts)
+        trainer = Trainer(policy, sft.for_training(opts) if opts.mode == "sft" else opts)
         if resumed:
             ckpt.restore(resumed, trainer)
-        done = resumed.step if resumed else 0
+        done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
+        examples = sft.Examples(trainer, task.train, opts, position) if opts.mode == "sft" else None
 
-        sampler = session.own(engine.start(base, skeleton, layers, opts))
+        samples = not examples or task.held_out  # if not, the built-in engine stands by, and never gets any weights
+        sampler = engine.start(base, skeleton, layers, opts if samples else replace(opts, engine_type="builtin"))
+        session.own(sampler)
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
-        probe.prove(task.probe_prompt())
-        sync.publish(*ckpt.live_version(resumed, policy, opts))
+        if samples:
+            probe.prove(task.probe_prompt())
+            sync.publish(*ckpt.live_version(resumed, policy, opts))
 
-        position = resumed.state["data"] if resumed else None
         rewards.progress.max_steps = steps = task.steps(opts)
         rollout = Rollout(sampler, base, task.train, rewards, opts, position, task.episodes)
-        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync)
+        kept = (examples.position, None) if examples else (rollout.position, sync)
+        saver = ckpt.Saver(trainer, settings, opts, session.rescue, *kept)
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
-        yield Run(opts, done, steps, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
+        evaluator.nll = examples.nll if examples else None
+        yield Run(opts, done, steps, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log)
 
 
 def lora_settings(opts: Options) -> lora.Settings:
@@ -217,7 +246,7 @@ def bench(opts: Options) -> None:
 
 
 def main(opts: Options) -> None:
-    {"train": train, "bench": bench, "export": merging.export}[opts.mode](opts)
+    {"train": train, "sft": train, "bench": bench, "export": merging.export}[opts.mode](opts)
 
 
 if __name__ == "__main__":

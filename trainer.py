@@ -85,6 +85,8 @@ class Trainer:
         opts, policy = self._opts, self.policy
         # Without dropout, the first update's own forward passes give it `old`.
         for batch in _passes(updates if opts.lora_dropout else updates[1:]):
+            if batch.old is not None:
+                continue
             is_needed_as_check = batch is updates[0][0]  # or nothing would be compared with the engine
             if is_needed_as_check or not opts.old_from_engine:
                 batch.old = self._compared_with_engine(batch, self._logprobs(batch))

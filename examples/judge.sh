@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A judge scores the replies under a rubric, with no gold answer. Flags override those below.
+# A judge scores the replies under a rubric. Flags override those below.
 set -euo pipefail
 source "$(dirname "$0")/../scripts/_venv.sh"
 
@@ -9,7 +9,7 @@ if [ -z "${JUDGE_URL:-}" ]; then
   JUDGE_URL=http://127.0.0.1:${PORT:=30000}/v1
   mkdir -p runs
   PYTHONPATH=$ROOT python3 -m sglang_cpu --model-path "${JUDGE:-HuggingFaceTB/SmolLM2-360M-Instruct}" --port "$PORT" \
-    --dtype float32 --max-total-tokens 8192 --context-length 640 &>runs/judge.log &
+    --dtype float32 --grammar-backend xgrammar --max-total-tokens 8192 --context-length 640 &>runs/judge.log &
   trap 'kill $!' EXIT
   echo "Starting the judge, whose log is runs/judge.log"
   until grep -q 'ready to roll' runs/judge.log; do kill -0 $! && sleep 1 || exit; done

@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -46,6 +47,7 @@ class _Work:
     examples: int = 0  # worked problems before the question
     replies: int = 8
     temperature: float = 1.0
+    sft: bool = False  # the rows' own solutions are learned, beside TRL's SFTTrainer
     turns: int = 1  # with more, the problems are sums of three numbers, and the model has a calculator
 
 
@@ -57,6 +59,7 @@ _WORKS = {
     "long_reply": _Work(2, 512, 2),
     "few_shot": _Work(8, 16, 1, examples=5, replies=4),
     "episodes": _Work(4, 192, 4, natural=True, temperature=0.3, turns=3),
+    "sft": _Work(8, 512, 2, natural=True, replies=1, sft=True),
     "qwen3_5": _Work(4, 64, 8, "qwen3_5_text"),
     "qwen3_moe": _Work(4, 64, 8, "qwen3_moe"),
 }
@@ -101,6 +104,8 @@ def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
     rows = datafiles.read(args.geo3k if work.model == _VISION else args.gsm8k, "train").rows
     if work.model == _VISION:
         return [{"prompt": rows[i]["problem"], "image": rows[i]["images"][0]["bytes"]} for i in range(work.prompts)]
+    if work.sft:
+        return [{"prompt": rows[i]["question"], "completion": rows[i]["answer"]} for i in range(work.prompts)]
     shown = "".join(f"{rows[-i]['question']}\n{rows[-i]['answer']}\n\n" for i in range(1, work.examples + 1))
     return [{"prompt": shown + rows[i]["question"]} for i in range(work.prompts)]
 
@@ -120,6 +125,8 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
         --actor_learning_rate 1e-6 --temperature {work.temperature} {"" if work.natural else "--ignore_eos"}"""
     if work.turns > 1:
         flags += f" --tools {_CALCULATOR}:calculator --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
+    if work.sft:
+        flags += " --mode sft"
     from safetensors.torch import load_file
 
     import train_colocate
@@ -157,6 +164,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     for row in _rows(work, args):
         chat = row["prompt"] if work.turns > 1 else [{"role": "user", "content": row["prompt"].replace("<image>", "")}]
         rows.append({"prompt": chat})
+        rows[-1] |= {"completion": [{"role": "assistant", "content": row["completion"]}]} if work.sft else {}
         rows[-1] |= {"image": Image.open(io.BytesIO(row["image"])).convert("RGB")} if "image" in row else {}
     processor = transformers.AutoProcessor.from_pretrained(work.model)
     if work.model == _VISION:
@@ -183,43 +191,49 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
     # Continuous batching ignores `min_new_tokens`, and takes a negative id for "no token ends a reply".
     full_length = {"eos_token_id": -1} if args.trl_continuous else {"min_new_tokens": work.tokens}
-    config = trl.GRPOConfig(
+    common: dict[str, Any] = dict(
         output_dir=str(folder),
         use_cpu=not torch.cuda.is_available(),
         bf16=args.dtype == "bf16",
         model_init_kwargs={"dtype": torch.bfloat16 if args.dtype == "bf16" else torch.float32},
         gradient_checkpointing=False,  # on by default, and slower
-        num_generations=work.replies,
-        use_transformers_continuous_batching=args.trl_continuous,
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=work.prompts * work.replies // micro,
-        max_completion_length=work.tokens,
-        max_tool_calling_iterations=work.turns - 1,
-        temperature=work.temperature,
-        generation_kwargs=None if work.natural else full_length,
         max_steps=args.warmup + args.steps,
         shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
     )
+    sampling: dict[str, Any] = dict(
+        num_generations=work.replies,
+        use_transformers_continuous_batching=args.trl_continuous,
+        max_completion_length=work.tokens,
+        max_tool_calling_iterations=work.turns - 1,
+        temperature=work.temperature,
+        generation_kwargs=None if work.natural else full_length,
+    )
     # The same layers as ours. `_compare` checks that both sides train as many parameters.
     layers: dict[str, Any] = {"target_modules": r".*(text_model|^model)\.layers\..*_proj(_\w+)?"}
     if hasattr(transformers.AutoConfig.from_pretrained(work.model), "num_experts_per_tok"):
         layers["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
         layers["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-    trainer = trl.GRPOTrainer(
+    if work.sft:
+        make = partial(trl.SFTTrainer, args=trl.SFTConfig(**common))
+    else:
+        make = partial(trl.GRPOTrainer, args=trl.GRPOConfig(**common, **sampling), reward_funcs=rewards, tools=tools)
+    trainer = make(
         model=work.model,
-        args=config,
         processing_class=processor,
         train_dataset=datasets.Dataset.from_list(rows * (args.warmup + args.steps)),
-        reward_funcs=rewards,
-        tools=tools,
         peft_config=peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, **layers),
         callbacks=[Clock()],
     )
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
+    if work.sft:
+        learned = fmean(sum(label != -100 for label in row["labels"]) for row in trainer.train_dataset)
+        lengths, turns = [learned] * len(ends), [1] * len(ends)
     trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
     return {
         "seconds": (ends[-1] - ends[args.warmup]) / args.steps,
@@ -303,7 +317,7 @@ def _do_job(args: argparse.Namespace) -> None:
     result["bytes"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
     # `_limit` knows Llama's products, and no beginning that several prompts share.
     shares_a_beginning = work.turns > 1 or (work.examples and work.prompts > 1)
-    if args.side == "ours" and work.model in (_TEXT, _VISION) and not shares_a_beginning:
+    if args.side == "ours" and work.model in (_TEXT, _VISION) and not (shares_a_beginning or work.sft):
         result["limit"] = _limit(work, result["prompt"], result["reply"], args.dtype)
     (folder / "result.json").write_text(json.dumps(result))
 

@@ -49,7 +49,7 @@ def test_the_wheel_holds_every_module():
         ("--train_batch_size 5", "must divide the step's 12 replies"),
         ("--temperature nan", "above 0"),
         ("--engine_type vllm", "invalid choice"),
-        ("--reward_pretrain some/model", "no reward models"),
+        ("--rewards model", "needs a --reward_pretrain"),
         ("--max_staleness 1 --enable_engine_sleep", "cannot sample ahead"),
         ("--engine_type auto --engine_url http://127.0.0.1:1 --sync_method merged", "use --sync_method adapter"),
         ("--engine_type auto --engine_url http://127.0.0.1:1 --init_lora_weights pissa", "rewrites the base"),

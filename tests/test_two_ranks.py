@@ -21,6 +21,7 @@ from support import (
     write_lines,
 )
 from test_models import long_beginnings
+from test_sft import CHATS, assert_plain_nll
 from test_vision import picture_task, processor_output
 
 pytestmark = pytest.mark.slow
@@ -45,6 +46,8 @@ def out(request, tmp_path_factory, model, llama):
         "five": f"{ONE_GRADIENT} --prompt_data {five} --rollout_batch_size 5 --micro_train_batch_size 3",
         "one": f"{ONE_GRADIENT} --prompt_data {one} --use_gspo --gradient_checkpointing",
         "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload --sync_method merged",
+        "sft": f"{ONE_GRADIENT} --mode sft --prompt_data {write_lines(out / 'chats.jsonl', CHATS)} --eval_steps 1 "
+        f"--eval_data {out / 'chats.jsonl'}",
         "thin": "--lora_rank 1",
         "adapter": "--sync_method adapter --enable_engine_sleep",
         "checkpoint": "--sync_method checkpoint",
@@ -65,6 +68,11 @@ def out(request, tmp_path_factory, model, llama):
         jobs[f"{init} resumed"] = flags(llama, out / f"{init}_resumed", f"{more} --load_checkpoint")
     on_two_ranks(out, needed(request, jobs))
     return out
+
+
+@reads("sft")
+def test_a_warm_up_has_plain_pefts_gradient(out, llama):
+    assert_plain_nll(llama, out / "sft")
 
 
 @reads("same")

@@ -53,7 +53,8 @@ def best(source: str, steps: Iterable[Table]) -> Table:
             count, first, reward = count + 1, rows[0], rows[0]["reward"]
             lowest = min(lowest, reward or 0.0)
             prompt = (first.get("prompt_index"), first["prompt"])
-            if reward is None or not first.get("finished", True) or reward < tops.get(prompt, reward):
+            is_usable = reward is not None and first["response_ids"] and first.get("finished", True)
+            if not is_usable or reward < tops.get(prompt, reward):
                 continue
             if reward != tops.get(prompt):
                 tops[prompt], by_prompt[prompt] = reward, {}
@@ -86,7 +87,7 @@ def _episodes(table: Table) -> Iterable[tuple[str, list[Row]]]:
 
 
 def _is_whole(row: Row) -> bool:
-    has_ids = all(isinstance(row.get(name), list) and row[name] for name in ("prompt_ids", "response_ids"))
+    has_ids = all(isinstance(row.get(name), list) for name in ("prompt_ids", "response_ids"))
     return has_ids and isinstance(row.get("prompt"), str) and isinstance(row.get("reward", ""), int | float | None)
 
 

@@ -48,6 +48,7 @@ class Evaluator:
         # What the run trains on comes first, and their sum where that says more.
         self._measures = list(rewards) if list(rewards) in ([], ["accuracy"]) else [*rewards, "reward"]
         self._results: dict[str, list[Result]] = {}
+        self.nll: Callable[[Prompts, list[int]], Values] | None = None  # a warm-up's loss on some rows
 
     def evaluate(self, step: int, label: str) -> list[Result]:
         """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
@@ -65,7 +66,7 @@ class Evaluator:
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
         """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""
-        name = f"{self.sets[0].name}/{self._measures[-1] if self._rewards else 'teacher_kl'}"
+        name = f"{self.sets[0].name}/{self._measures[-1] if self._rewards else 'nll' if self.nll else 'teacher_kl'}"
         value = next((result.mean for result in results if result.name == name), None)
         score = {"of": name, "rewards": self._rewards, "value": value}
         is_best = ranks.rank() == 0 and value is not None and self._beats_best(score, step)
@@ -75,7 +76,7 @@ class Evaluator:
         opts, folder = self._opts, Path(self._opts.save_path)
         if self._results:
             notice(f"\n{table(self._results)}")
-        if opts.mode == "train":
+        if opts.trains:
             best = saved.best(opts) if opts.save_best else None
             notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
             notice(f"Adapter: {folder / saved.FINAL}\nCurves:  tensorboard --logdir {folder / 'tensorboard'}")
@@ -101,6 +102,8 @@ class Evaluator:
             if self._teacher:  # KL is an expectation under sampling, which a greedy reply says little about
                 sampled = groups if n > 1 else self._sample(data, rows, self._as_in_training, {}, step)
                 values.setdefault("teacher_kl", []).extend(self._teacher.kl(sampled))
+            if self.nll:
+                values.setdefault("nll", []).extend(self.nll(data, rows))
         facts["left_out"] = [[data.left_out]]
         if not any(map(any, facts["reward_failures"])):
             del facts["reward_failures"]

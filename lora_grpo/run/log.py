@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "sglang", "math-verify", "lora-grpo")
 _ON_CONSOLE = {
     "rollout/reward": "reward {:.3f}",
+    "actor/nll": "nll {:.3f}",
     "actor/teacher_kl": "teacher KL {:.3f}",
     "rollout/response_len": "length {:.1f}",
     "rollout/tied_groups": "tied {:.0%}",
@@ -66,7 +67,7 @@ class Log:
         self._wandb: Wandb | None = None
         if not self._writes:
             return
-        is_training = opts.mode == "train"
+        is_training = opts.trains
         self._board = Board(self._folder / "tensorboard", first_step if is_training else None)
         if is_training:
             self._set_aside_from(first_step)

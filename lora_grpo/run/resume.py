@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -20,12 +21,12 @@ if TYPE_CHECKING:
     from options import Options
 
 _LAUNCH_ONLY = {"load_checkpoint", "save_path", "ckpt_path"}  # a resume may change these without a word
-_NAME_FILES = ("rewards", "tools", "environment", "system_prompt_file", "chat_template")
+_NAME_FILES = ("rewards", "tools", "environment", "system_prompt_file", "chat_template", "judge_prompt")
 
 
 def starting_point(opts: Options) -> Checkpoint | None:
     """The checkpoint that training continues, or that bench loads first. Every rank must call this together."""
-    if opts.mode != "train":
+    if not opts.trains:
         found = chosen(opts) if opts.checkpoint or saved.occupied(opts) or _has_trained(opts) else None
     elif opts.load_checkpoint:
         found = _newest_to_continue(opts)
@@ -122,7 +123,7 @@ def launch(opts: Options) -> dict[str, Any]:
         value = options[option]
         for spec in [value] if isinstance(value, str) else value:
             file = spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec
-            if Path(file).is_file():
+            if os.path.isfile(file):  # a rubric may be too long for a file's name
                 digests[file] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
     return {"options": options, "files": digests}
 
@@ -130,7 +131,7 @@ def launch(opts: Options) -> dict[str, Any]:
 def check(resumed: Checkpoint, shape: dict[str, Any], train: Prompts, opts: Options) -> None:
     """Refuse a checkpoint of another model, adapter or data, and say what else has changed."""
     was = resumed.state["shape"] | resumed.state["data"]["ordering"]
-    now = shape | (train.ordering(opts) if opts.mode == "train" else {})
+    now = shape | (train.ordering(opts) if opts.trains else {})
     changed = [key for key in now if key in was and was[key] != now[key]]  # an older release saved fewer
     if changed and train.has_bad_rows and "tokenizer" not in resumed.state:
         # A checkpoint without a tokenizer may have been trained on rows that are now found to be bad.
@@ -142,7 +143,7 @@ def check(resumed: Checkpoint, shape: dict[str, Any], train: Prompts, opts: Opti
             f"{resumed.path} belongs to another set-up: {differences}. "
             "To begin a new run from its adapter, use --pretrained_lora_path."
         )
-    if opts.mode == "train":
+    if opts.trains:
         _tell_changes(resumed, opts)
 
 

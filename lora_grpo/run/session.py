@@ -57,11 +57,11 @@ class Session:
         notice(f"{opts.pretrain} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {opts.engine_type} engine")
         self._claim_folder()
         lock.require_writable(Path(opts.save_path), "--save_path")
-        if opts.mode == "train" and ranks.rank() == 0:
+        if opts.trains and ranks.rank() == 0:
             lock.require_writable(Path(opts.ckpt_path), "--ckpt_path")
 
     def _claim_folder(self) -> None:
-        if self.opts.mode == "train" and not self._has_folder:
+        if self.opts.trains and not self._has_folder:
             self._stack.enter_context(lock.claim(Path(self.opts.save_path)))
             self._has_folder = True
 

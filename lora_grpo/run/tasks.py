@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lora_grpo.agents.episodes import Episodes
+from lora_grpo.agents.worked import Worked
 from lora_grpo.data import prompts, prose
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError
@@ -35,11 +36,12 @@ class Task:
 
     def check(self, rewards: list[str], opts: Options) -> None:
         """That the data has what the run's rewards and flags need."""
-        for data in (self.train, *self.held_out) if "accuracy" in rewards else ():
+        graded = self.held_out if opts.mode == "sft" else (self.train, *self.held_out)
+        for data in graded if "accuracy" in rewards else ():
             if data.missing_answer:
                 raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
             prose.check(data, is_only_signal=rewards == ["accuracy"] and not opts.teacher)
-        if opts.save_best and opts.mode == "train" and not self.held_out:
+        if opts.save_best and opts.trains and not self.held_out:
             raise RunError(
                 "--save_best needs an evaluation: give --eval_data or --eval_holdout, and --eval_steps above 0"
             )
@@ -70,9 +72,12 @@ def load(opts: Options, base: Base, session: Session) -> tuple[Options, Task]:
     """The task, and the options with what the model and the task have settled."""
     opts = replace(opts, pretrain=base.name, prompt_max_len=_longest_prompt(opts, base))
     episodes = session.own(Episodes(opts, base)) if opts.tools or opts.environment else None
-    train, held_out = episodes.load_prompts() if episodes else prompts.load(opts, base.tokenizer, base.images)
+    if opts.mode == "sft":
+        train, held_out = Worked(base, opts).load_prompts(episodes.schemas if episodes else ())
+    else:
+        train, held_out = episodes.load_prompts() if episodes else prompts.load(opts, base.tokenizer, base.images)
     rewards = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
-    if not (rewards or opts.teacher):
+    if not (rewards or opts.teacher or (opts.mode == "sft" and not prose.can_grade(held_out))):
         rewards = ("accuracy=0.9", "format=0.1") if train.lightrft else ("accuracy",)
     return replace(opts, rewards=rewards), Task(train, held_out, episodes, rewards[len(opts.rewards) :])
 
