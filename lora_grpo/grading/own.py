@@ -43,7 +43,7 @@ class OwnRewards:
         file, name = code.rpartition(":")[0] if isinstance(code, str) else "", name_of(code)
         if isinstance(code, str) and not file:
             raise RunError(
-                f"--rewards {code}: choose from {', '.join(self._built_in)} or FILE.py:FUNCTION or MODULE:FUNCTION"
+                f"--rewards {code}: choose from accuracy, format, brevity, judge, FILE.py:FUNCTION or MODULE:FUNCTION"
             )
         scorer = self._workers.ask(f"--rewards: {name}", conventions.describe, self._workers.load(code, "--rewards"))
         if name in (*self._built_in, *self._scorers, *_TAKEN):
