@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from lora_grpo import progress
+
 LESS_MEMORY = (
     "To train in less, lower --micro_train_tokens or --lora_rank, or add --gradient_checkpointing or more ranks. "
     "To sample in less, lower --generate_max_len, --prompt_max_len, --max_pixels or --n_samples_per_prompt. "
@@ -37,7 +39,8 @@ class RunError(Exception):
 def notice(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         encoding = sys.stdout.encoding or "utf-8"  # a console may lack a reply's characters
-        print(message.encode(encoding, "replace").decode(encoding), flush=True)
+        with progress.cleared():
+            print(message.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def first_line(error: BaseException) -> str:
@@ -70,6 +73,8 @@ def owns_process() -> bool:
 
 def report(message: str) -> bool:
     """Say why the run ends, unless another rank of this machine has. True if this one did."""
+    with suppress(OSError):
+        progress.hide()
     if not _first_to_fail():
         return False
     try:  # our own launcher prints this file last, below whatever torchrun has to say

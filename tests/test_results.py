@@ -193,6 +193,21 @@ def test_the_best_checkpoint_is_kept_benched_and_exported(scored, llama, tmp_pat
             command(f"--mode export --save_path {out} {more}")
 
 
+def test_bench_lists_what_training_fixed_and_broke(llama, tmp_path, capsys):
+    out = run(llama, tmp_path, "--max_steps 1 --max_samples 3 --actor_learning_rate 0.1")
+    command(f"--mode bench --save_path {out} --max_eval_samples 12")
+    before, after = (lines(out / f"evaluations/bench_step{step}.jsonl") for step in (0, 1))
+    pairs = sorted(zip(before, after, strict=True), key=lambda pair: pair[1]["reward"] - pair[0]["reward"])
+    rose, fell = (sum(sign * (new["reward"] - old["reward"]) > 0 for old, new in pairs) for sign in (1, -1))
+    printed = capsys.readouterr().out
+    assert f"arithmetic/reward rose on {rose} of 12 problems, and fell on {fell}." in printed
+    for kind, count, (old, new) in (("Fixed", rose, pairs[-1]), ("Broken", fell, pairs[0])):
+        problem, was, now = printed.partition(f"\n{kind}: ")[2].split("\n")[:3]
+        assert problem.split("'")[1] in old["prompt"] and printed.count(f"\n{kind}: ") == min(count, 3)
+        assert was == f"  before {old['reward']:.2f}  {old['response']!r}"
+        assert now == f"  after  {new['reward']:.2f}  {new['response']!r}"
+
+
 def test_save_best_needs_an_evaluation(llama, tmp_path):
     with pytest.raises(RunError, match="--save_best needs"):
         run(llama, tmp_path, "--save_best")

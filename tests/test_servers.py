@@ -2,6 +2,7 @@
 
 import asyncio
 import http.server
+import json
 import os
 import resource
 import signal
@@ -16,6 +17,7 @@ from contextlib import closing, contextmanager, suppress
 import psutil
 import pytest
 import torch
+import transformers
 from gpu_checks import tiny
 from processes import alive, server_of, wait_for
 from support import (
@@ -45,17 +47,21 @@ pytestmark = pytest.mark.slow
 KEY = "a-key-for-tests"
 
 
+def from_manual(start):
+    """The rest of the command that begins so."""
+    return (ROOT / "docs/sharing.md").read_text().partition(f"```bash\n{start}")[2].partition("```")[0]
+
+
 def healthy(url):
     return loop.run(Server(url, KEY).healthy())
 
 
 class UsersServer:
-    def __init__(self, model, log):
+    def __init__(self, log, flags):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        self.command = f"-m sglang_cpu --model-path {model} --port {port} --dtype float32 --admin-api-key {KEY} "
-        self.command += "--enable-lora --max-lora-rank 4 --lora-target-modules all"
+        self.command = f"-m sglang_cpu --dtype float32 {flags} --port {port} --admin-api-key {KEY}"
         self.start()
 
     def start(self):
@@ -76,8 +82,20 @@ class UsersServer:
 
 
 @pytest.fixture(scope="module")
-def servers(llama, tmp_path_factory):
-    two = [UsersServer(llama, tmp_path_factory.mktemp("server") / "log") for _ in range(2)]
+def sums(llama, tmp_path_factory):
+    """A finished run with a chat template of its own."""
+    out = tmp_path_factory.mktemp("sums")
+    (out / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}A:")
+    return run(llama, out, f"--max_steps 1 --max_samples 3 --actor_learning_rate 0.1 --chat_template {out}/t.jinja")
+
+
+@pytest.fixture(scope="module")
+def servers(llama, sums, tmp_path_factory):
+    """The second is started as the manual serves an adapter."""
+    for_training = f"--model-path {llama} --enable-lora --max-lora-rank 4 --lora-target-modules all"
+    serving = from_manual("python -m sglang.launch_server").replace("\\\n", "").replace("runs/sums", str(sums))
+    serving = serving.replace(Options.pretrain, str(llama))
+    two = [UsersServer(tmp_path_factory.mktemp("server") / "log", flags) for flags in (for_training, serving)]
     try:
         for server in two:
             server.wait()
@@ -98,13 +116,27 @@ def after_steps(monkeypatch, actions):
     monkeypatch.setattr(Log, "write", lambda log, step, row: (write(log, step, row), actions.get(step, int)()))
 
 
+def test_the_manuals_commands_serve_the_adapter_under_the_runs_template(servers, sums, llama):
+    request = from_manual("curl").replace("http://127.0.0.1:30000", servers[1].url)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sums / "final_ckpt")
+    messages = json.loads(request.split("'")[-2])["messages"]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    said = []
+    for name, model in (("base:sums", plain_model(llama, sums / "final_ckpt")), ("base", plain_model(llama))):
+        answer = json.loads(subprocess.check_output(["sh", "-c", "curl" + request.replace("base:sums", name)]))
+        wanted = model.generate(input_ids=ids, do_sample=False, max_new_tokens=20)[0, ids.shape[1] :]
+        said.append(answer["choices"][0]["message"]["content"] or "")
+        assert said[-1] == tokenizer.decode(wanted, skip_special_tokens=True)
+    assert said[0] != said[1]
+
+
 def test_two_ranks_sample_ahead_on_both_servers_and_leave_them_as_they_were(servers, llama, tmp_path):
     on_two_ranks(tmp_path, {"run": flags(llama, tmp_path, f"{remote(servers)} --max_steps 5")})
     assert_sampled_by_checkpoints(llama, tmp_path, 1e-3)
     assert [row["rollout/staleness"] for row in metrics(tmp_path)] == [0, 1, 1, 1, 1]
-    for server in servers:
+    for server, own in zip(servers, ([], ["sums"]), strict=True):
         assert server.groups() > 8
-        assert len(Server(server.url, KEY).call("/v1/models")["data"]) == 1  # no adapter is left
+        assert [one["id"] for one in Server(server.url, KEY).call("/v1/models")["data"][1:]] == own  # ours are gone
 
 
 def test_a_slow_server_gets_less_of_the_work(servers, llama, tmp_path, monkeypatch):

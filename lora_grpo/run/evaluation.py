@@ -15,7 +15,7 @@ from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import notice
 from lora_grpo.layers.policy import Policy
 from lora_grpo.records import Group, Sampling
-from lora_grpo.run import resume, saved, trajectories
+from lora_grpo.run import changes, resume, saved, trajectories
 from lora_grpo.run.log import Log
 from lora_grpo.run.results import FACTS, Result, Values, table
 from lora_grpo.run.teacher import Teacher
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
 Sample = Callable[[Prompts, list[int], Sampling, dict[str, float], int], list[Group]]  # `Rollout.held_out`
+Save = Callable[[str, Sequence[Group]], None]  # see `Log.held_out_replies`
+_BASE = "base"
 
 
 class Evaluator:
@@ -47,13 +49,17 @@ class Evaluator:
         )
         # What the run trains on comes first, and their sum where that says more.
         self._measures = list(rewards) if list(rewards) in ([], ["accuracy"]) else [*rewards, "reward"]
+        self._judged_by = "reward" if rewards and "accuracy" not in rewards else "accuracy"  # what was fixed or broken
         self._results: dict[str, list[Result]] = {}
+        self._newest: dict[int, dict[str, float]] = {}  # the tags of the last evaluation, by its step
+        self._attempts: dict[tuple[str, str], dict[int, changes.Attempt]] = {}  # in bench, by label and set
 
     def evaluate(self, step: int, label: str) -> list[Result]:
         """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
         ranks.now_in(f"the evaluation of step {step}")
         with self._log.held_out_replies(step) as save:
-            self._results[label] = [result for data in self.sets for result in self._score(data, step, save)]
+            self._results[label] = [result for data in self.sets for result in self._score(data, step, label, save)]
+        self._newest = {step: self.tags(self._results[label], step)}
         return self._results[label]
 
     def tags(self, results: Sequence[Result], step: int) -> dict[str, float]:
@@ -62,6 +68,10 @@ class Evaluator:
         if prefix == "eval" and step == 0 and self._teacher:  # so that the curve begins at the untrained model
             tags["actor/teacher_kl"] = next(result.mean for result in results if result.measure == "teacher_kl")
         return tags
+
+    def scores(self, step: int) -> dict[str, float]:
+        """The tags of a step's evaluation, logged yet or not; none if it had none."""
+        return self._newest.get(step) or self._log.scores(step)
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
         """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""
@@ -73,6 +83,7 @@ class Evaluator:
 
     def sum_up(self) -> None:
         opts, folder = self._opts, Path(self._opts.save_path)
+        self._tell_changes()
         if self._results:
             notice(f"\n{table(self._results)}")
         if opts.mode == "train":
@@ -80,7 +91,15 @@ class Evaluator:
             notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
             notice(f"Adapter: {folder / saved.FINAL}\nCurves:  tensorboard --logdir {folder / 'tensorboard'}")
 
-    def _score(self, data: Prompts, step: int, save: Callable[[str, Sequence[Group]], None]) -> list[Result]:
+    def _tell_changes(self) -> None:
+        """From the base to the last checkpoint that bench has scored."""
+        last = next(reversed(self._results), "")
+        for data in self.sets:
+            if last != _BASE and (before := self._attempts.get((_BASE, data.name))):
+                found = changes.between(before, self._attempts[last, data.name])
+                notice(f"\nFrom the base to {last}, {data.name}/{self._judged_by} {found}")
+
+    def _score(self, data: Prompts, step: int, label: str, save: Save) -> list[Result]:
         n = self._opts.eval_n_samples
         sampling = self._as_in_training if n > 1 else replace(self._as_in_training, temperature=0.0)
         parts = dict(self._rewards)
@@ -93,6 +112,8 @@ class Evaluator:
             groups = self._sample(data, rows, sampling, parts, step)
             save(data.name, groups)
             example = example or trajectories.in_brief(groups[0])
+            if self._opts.mode == "bench":
+                self._attempts.setdefault((label, data.name), {}).update(changes.attempts(groups, self._judged_by))
             for group in groups:
                 _add_rewards(values, group)
                 facts["response_len"].append([reply.length for reply in group.replies])
@@ -150,7 +171,7 @@ def contestants(policy: Policy, opts: Options) -> Iterator[tuple[str, int, Adapt
     elif not found and opts.pretrained_lora_path:
         yield opts.pretrained_lora_path, 0, policy.snapshot()
     else:
-        yield "base", 0, policy.bare()
+        yield _BASE, 0, policy.bare()
         best = saved.best(opts)
         if best and best.step not in {0, *(checkpoint.step for checkpoint in found)}:
             found = sorted([best, *found], key=lambda checkpoint: checkpoint.step)

@@ -5,42 +5,34 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import ranks
 from lora_grpo.errors import notice
 from lora_grpo.records import Group
-from lora_grpo.run import files, memory, trajectories
+from lora_grpo.run import console, files, memory, trajectories
 from lora_grpo.run.aside import Aside
 from lora_grpo.run.board import Board, Wandb
+from lora_grpo.run.console import Row
 
 if TYPE_CHECKING:
     from options import Options
 
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "sglang", "math-verify", "lora-grpo")
-_ON_CONSOLE = {
-    "rollout/reward": "reward {:.3f}",
-    "actor/teacher_kl": "teacher KL {:.3f}",
-    "rollout/response_len": "length {:.1f}",
-    "rollout/tied_groups": "tied {:.0%}",
-    "sync/logprob_gap": "gap {:.0e}",
-    "time/step": "{:.1f} s",
-}
-_Row = dict[str, float]
 
 
 @contextmanager
-def timed(metrics: _Row, tag: str) -> Iterator[None]:
+def timed(metrics: Row, tag: str) -> Iterator[None]:
     began = time.perf_counter()
     yield
     metrics[tag] = time.perf_counter() - began
 
 
-def logged_rows(folder: Path) -> list[_Row]:
+def logged_rows(folder: Path) -> list[Row]:
     """The rows of a run's metrics.jsonl, without any that a crash cut short."""
     file, rows = folder / "metrics.jsonl", []
     for line in file.read_bytes().splitlines() if file.exists() else ():
@@ -49,7 +41,7 @@ def logged_rows(folder: Path) -> list[_Row]:
     return rows
 
 
-def is_of_bench(row: _Row) -> bool:
+def is_of_bench(row: Row) -> bool:
     """Bench logs under the same steps as training, in rows of its own."""
     return any(tag.startswith("bench/") for tag in row)
 
@@ -60,9 +52,10 @@ class Log:
 
         A stop waits for `lock`, and so leaves no row half written.
         """
-        self._opts, self._folder, self._lock, self._writes = opts, Path(opts.save_path), lock, ranks.rank() == 0
+        self._opts, self._folder, self._lock = opts, Path(opts.save_path), lock
+        self._writes = ranks.rank() == 0 and opts.mode != "chat"
         self.aside = Aside(self._folder)
-        self._durations: list[float] = []
+        self._newest: deque[Row] = deque(maxlen=console.WINDOW)
         self._wandb: Wandb | None = None
         if not self._writes:
             return
@@ -70,12 +63,13 @@ class Log:
         self._board = Board(self._folder / "tensorboard", first_step if is_training else None)
         if is_training:
             self._set_aside_from(first_step)
+            self._newest.extend(row for row in logged_rows(self._folder) if "time/step" in row)
             files.replace(self._folder / "options.json", json.dumps(opts.saved() | {"versions": _versions()}, indent=1))
             self._board.options(first_step, opts.saved())
         if opts.use_wandb:
             self._wandb = Wandb(self._folder, opts.saved(), resumes=first_step > 0 or not is_training)
 
-    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: _Row) -> Callable[[], None]:
+    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: Row) -> Callable[[], None]:
         """A function that logs a finished step, from any thread. All ranks call this together."""
         tokens = sum(sequence.length for group in groups for _, sequence in group.sequences())
         metrics = metrics | {"perf/tokens_per_s": tokens / metrics["time/step"], "perf/memory_gb": memory.peak_gb()}
@@ -84,11 +78,12 @@ class Log:
             if self._writes:
                 self._replies(step, groups)
                 self.write(step, metrics)
-                self._progress(step, steps, metrics)
+                self._newest.append({"step": step} | metrics)
+                notice(console.step_line(list(self._newest), steps, has_rewards=not self._opts.teacher_alone))
 
         return log
 
-    def write(self, step: int, metrics: _Row) -> None:
+    def write(self, step: int, metrics: Row) -> None:
         """A new row."""
         if not (self._writes and metrics):
             return
@@ -101,7 +96,7 @@ class Log:
                 file.write(_line(row))
             self._plot(step, metrics)
 
-    def add(self, step: int, metrics: _Row) -> None:
+    def add(self, step: int, metrics: Row) -> None:
         """More for the row of a step."""
         rows = logged_rows(self._folder) if self._writes else []
         if row := _training_row(rows, step):
@@ -112,7 +107,7 @@ class Log:
         else:
             self.write(step, metrics)
 
-    def scores(self, step: int) -> _Row:
+    def scores(self, step: int) -> Row:
         """The evaluation that is logged for a step. All ranks call this together."""
         row = ranks.gather(_training_row(logged_rows(self._folder), step) if self._writes else {})[0]
         return {tag: value for tag, value in row.items() if tag.startswith("eval/")}
@@ -133,15 +128,6 @@ class Log:
         if self._wandb:
             self._wandb.close()
 
-    def _progress(self, step: int, steps: int, metrics: _Row) -> None:
-        self._durations = [*self._durations[-4:], metrics["time/step"]]
-        left = timedelta(seconds=round(sum(self._durations) / len(self._durations) * (steps - step)))
-        cells = [f"step {step}/{steps}"]
-        for tag, shown in _ON_CONSOLE.items():
-            if tag in metrics and not (self._opts.teacher_alone and tag in ("rollout/reward", "rollout/tied_groups")):
-                cells.append(shown.format(metrics[tag]))
-        notice("  ".join([*cells, f"about {left} left"]))
-
     def _replies(self, step: int, groups: Sequence[Group]) -> None:
         for number, group in enumerate(groups[:3]):
             self._board.text(step, f"samples/{number}", trajectories.best_and_worst(group))
@@ -161,20 +147,20 @@ class Log:
         if self.aside.folder:
             notice(f"What was logged from step {first_step} on has moved to {self.aside.folder}")
 
-    def _rewrite(self, rows: list[_Row]) -> None:
+    def _rewrite(self, rows: list[Row]) -> None:
         files.replace(self._folder / "metrics.jsonl", "".join(map(_line, rows)))
 
-    def _plot(self, step: int, metrics: _Row) -> None:
+    def _plot(self, step: int, metrics: Row) -> None:
         self._board.scalars(step, metrics)
         if self._wandb:
             self._wandb.scalars(step, metrics)
 
 
-def _training_row(rows: list[_Row], step: int) -> _Row:
+def _training_row(rows: list[Row], step: int) -> Row:
     return next((row for row in rows if row["step"] == step and not is_of_bench(row)), {})
 
 
-def _score_tags(row: _Row) -> set[str]:
+def _score_tags(row: Row) -> set[str]:
     return {tag for tag in row if "@" in tag}
 
 

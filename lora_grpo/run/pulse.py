@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 
 import torch.distributed as dist
 
-from lora_grpo import errors, ranks
+from lora_grpo import errors, progress, ranks
 from lora_grpo.run import memory
 from lora_grpo.run.signals import End
 
@@ -118,4 +118,5 @@ def _whereabouts(some_ranks: list[int], beats: list[_Beat]) -> str:
 
 
 def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)  # `notice` is for rank 0, which may be the silent one
+    with progress.cleared():  # `notice` is for rank 0, which may be the silent one
+        print(f"Warning: {message}", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from lora_grpo import ranks
+from lora_grpo import progress, ranks
 from lora_grpo.errors import RunError, notice
 from lora_grpo.run import hardware, lock, pulse, signals
 from lora_grpo.run.rescue import Rescue
@@ -32,6 +32,8 @@ class Session:
         if self.opts.use_wandb and not importlib.util.find_spec("wandb"):
             raise RunError("--use_wandb needs the client: pip install wandb")
         with ExitStack() as self._stack:
+            self._stack.enter_context(progress.shown())
+            ranks.now_in("start-up")
             self._stack.enter_context(signals.watched(self.rescue.end_process))
             ranks.start()
             self._stack.enter_context(pulse.beating(self.rescue.end_process))

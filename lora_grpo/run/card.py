@@ -1,0 +1,165 @@
+"""The model card: README.md in final_ckpt/, best_ckpt/ and merged/.
+
+It is made to be published. So an option that holds text stays out unless it is listed here, and a file or a folder
+is named without its path.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_origin
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from lora_grpo.arithmetic import ARITHMETIC
+from lora_grpo.data import sources
+from lora_grpo.flags import values
+from lora_grpo.layers.models import Base
+from lora_grpo.run import files
+from lora_grpo.run.console import Row
+from lora_grpo.text import read_text
+
+if TYPE_CHECKING:
+    from options import Options
+
+Facts = dict[str, Any]  # as JSON holds them
+
+_GROUPS = ("model", "LoRA", "data", "reward", "episodes", "sampling", "update")  # those that shape the result
+_ALWAYS = ("lora_rank", "actor_learning_rate", "rollout_batch_size", "generate_max_len")  # else, what is no default
+_TEXTS = """target_modules init_lora_weights prompt_split eval_split input_key label_key images_key response_key
+    system_prompt prompt_template chat_template_kwargs reply_prefix prompt_data_probs stop""".split()  # noqa: SIM905
+_PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model prompt_data eval_data rewards tools
+    environment agent system_prompt_file chat_template""".split()  # noqa: SIM905
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
+
+
+def facts(base: Base, opts: Options, before: Row, after: Row) -> Facts:
+    """What the card says. A checkpoint keeps it, since only the run can tell a relative path from a Hub name."""
+    saved, shown = opts.saved(), {}
+    saved["prompt_data"] = sources.listed(saved["prompt_data"])
+    saved["eval_data"] = [source for item in saved["eval_data"] for source in sources.listed(item)]
+    for option in fields(opts):
+        name, value = option.name, saved[option.name]
+        is_own = name in _ALWAYS or value != values.saved(option.default, option.type)
+        is_plain = isinstance(value, int | float) or get_origin(option.type) is Literal
+        if name in _PLACES and value:
+            shown[name] = [_without_path(place) for place in (value if isinstance(value, list) else [value])]
+        elif is_own and option.metadata["group"] in _GROUPS and (is_plain or name in _TEXTS):
+            shown[name] = value
+    if opts.environment and opts.prompt_data == ARITHMETIC:  # then it makes its own prompts
+        del shown["prompt_data"]
+    system = read_text(Path(opts.system_prompt_file)).strip() if Path(opts.system_prompt_file).is_file() else ""
+    return {
+        "base": _without_path(base.name),
+        "base_on_hub": _is_on_hub(base.name),
+        "datasets": [name.partition(":")[0] for name in saved["prompt_data"] if _is_on_hub(name) and "/" in name],
+        "class": base._auto_class().__name__,
+        "four_bits": _four_bits(getattr(base, "four_bits", None)),
+        "dtype": str(base.dtype).removeprefix("torch."),
+        "method": "supervised learning" if opts.mode == "sft" else "distillation" if opts.teacher_alone else "GRPO",
+        "system": system or opts.system_prompt,
+        "options": shown,
+        "scores": {tag.removeprefix("eval/"): [before.get(tag), after[tag]] for tag in after if _is_shown(tag)},
+    }
+
+
+def write(folder: Path, facts: Facts, step: int, merged: bool = False) -> None:
+    data = ModelCardData(
+        base_model=facts["base"] if facts["base_on_hub"] else None,
+        base_model_relation=("finetune" if merged else "adapter") if facts["base_on_hub"] else None,
+        datasets=facts["datasets"] or None,
+        library_name="transformers" if merged else "peft",
+        pipeline_tag="text-generation" if facts["class"].endswith("CausalLM") else "image-text-to-text",
+        tags=["lora", "lora-grpo"],
+    )
+    options, base = facts["options"], _as_text(facts["base"])
+    summary = f"Step {step} of a run of lora-grpo, trained by {facts['method']}.\n"
+    for label, name in (("Data", "prompt_data"), ("Environment", "environment"), ("Rewards", "rewards")):
+        if name in options:
+            summary += f"\n- {label}: {_as_text(', '.join(options[name]))}"
+    parts = [
+        f"# {base}, with a LoRA adapter merged in" if merged else f"# A LoRA adapter for {base}",
+        summary,
+        f"## Held-out scores\n\n{_scores(facts['scores'], step)}",
+        f"## Use\n\n{_fenced(_loading(facts, merged), 'python')}",
+        f"## Options\n\n{_fenced(_flags(options), 'text')}",
+    ]
+    card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n")
+    files.write_all(folder, {"README.md": card.content.encode(errors="replace")})
+
+
+def _four_bits(settings: Any) -> dict[str, Any]:
+    """The arguments that make the same base again."""
+    names = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+    return {name: getattr(settings, name) for name in names} if settings else {}
+
+
+def _is_on_hub(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition(":")[0]).exists()
+
+
+def _without_path(place: str) -> str:
+    if _is_on_hub(place) or place.startswith(values.FROM_PYTHON):
+        return place
+    return os.path.basename(os.path.abspath(place))
+
+
+def _is_shown(tag: str) -> bool:
+    return "/mean@" in tag or tag.endswith(("/response_len", "/truncated"))
+
+
+def _scores(scores: dict[str, list[float | None]], step: int) -> str:
+    if not scores:
+        return "None were saved with this checkpoint."
+    lines = [f"| set and measure | step 0 | step {step} |", "|---|---|---|"]
+    for tag, pair in scores.items():
+        lines.append(" | ".join([f"| {_as_text(tag)}", *("" if v is None else f"{v:.3f}" for v in pair)]) + " |")
+    return "\n".join(lines)
+
+
+def _loading(facts: Facts, merged: bool) -> str:
+    imports, lines = [facts["class"], "AutoTokenizer"], ['path = "."  # this folder, or its name on the Hub']
+    if merged:
+        lines.append(f"model = {facts['class']}.from_pretrained(path)")
+    else:
+        lines.append(f"base = {facts['base']!r}" + ("" if facts["base_on_hub"] else "  # a folder: give its path"))
+        arguments = "base"
+        if facts["four_bits"]:
+            imports.append("BitsAndBytesConfig")
+            lines.append(f"nf4 = BitsAndBytesConfig(**{facts['four_bits']!r})")
+            arguments += f", dtype={facts['dtype']!r}, quantization_config=nf4"
+        lines.append(f"model = PeftModel.from_pretrained({facts['class']}.from_pretrained({arguments}), path)")
+    system = [{"role": "system", "content": facts["system"]}] if facts["system"] else []
+    lines += [
+        "tokenizer = AutoTokenizer.from_pretrained(path)\n",
+        f"messages = {[*system, {'role': 'user', 'content': 'What is 12 + 26?'}]!r}",
+        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        f"ids = model.generate(**inputs.to(model.device), max_new_tokens={facts['options']['generate_max_len']})",
+        "print(tokenizer.decode(ids[0]))",
+    ]
+    head = ([] if merged else ["from peft import PeftModel"]) + [f"from transformers import {', '.join(imports)}\n"]
+    return "\n".join(head + lines)
+
+
+def _flags(options: dict[str, Any]) -> str:
+    lines = []
+    for name, value in options.items():
+        words = [] if value is True else value if isinstance(value, list) else [value]
+        words = [",".join(words)] if name == "prompt_data" else words
+        lines.append(shlex.join([f"--{name}", *map(str, words)]))
+    return "\n".join(lines)
+
+
+def _as_text(text: str) -> str:
+    """On one line, and with nothing that Markdown or HTML would act on."""
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _fenced(text: str, language: str) -> str:
+    """In a fence that is longer than any in the text."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
