@@ -22,7 +22,7 @@ from lora_grpo.adapters import Adapter
 from lora_grpo.errors import RunError, notice
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.policy import Policy
-from lora_grpo.run import files, resume, saved, serving
+from lora_grpo.run import card, files, resume, saved, serving
 from lora_grpo.run.rescue import Rescue
 from lora_grpo.run.saved import Checkpoint
 from options import Options
@@ -65,6 +65,7 @@ class Saver:
             "base": {"name": policy.base.name, "fingerprint": policy.fingerprint},
             "shape": shape(policy.base, settings, policy.layers),
             "tokenizer": sorted(self._tokenizer),
+            "card": card.facts(policy.base, opts),
         }
 
     def snapshot(self, step: int, **more: Any) -> Arriving:
@@ -106,14 +107,14 @@ class Saver:
         self._rescue.save()
         ranks.barrier()
 
-    def save_best(self, step: int, score: dict[str, Any]) -> None:
-        if snapshot := self.snapshot(step, score=score)():
+    def save_best(self, step: int, score: dict[str, Any], held_out: dict[str, Any] | None = None) -> None:
+        if snapshot := self.snapshot(step, score=score, held_out=held_out)():
             self._write(snapshot, Path(self._opts.save_path) / saved.BEST)
         ranks.barrier()
 
-    def save_final(self, step: int) -> Path:
+    def save_final(self, step: int, held_out: dict[str, Any] | None = None) -> Path:
         path = Path(self._opts.save_path) / saved.FINAL
-        if snapshot := self.snapshot(step)():
+        if snapshot := self.snapshot(step, held_out=held_out)():
             with self._rescue.lock:
                 _keep_earlier_final(path, step)
                 self._write(snapshot, path)
@@ -141,6 +142,8 @@ class Saver:
             save_file(tensors, folder / saved.TENSORS)
             (folder / saved.STATE).write_text(json.dumps(snapshot.state, indent=1))
             files.write_all(folder, self._tokenizer)
+            if path.name in (saved.FINAL, saved.BEST):
+                card.write(folder, snapshot.state)
 
 
 def _require_finite(adapter: Adapter, step: int) -> None:

@@ -163,10 +163,10 @@ class Options:
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
-    mode: Literal["train", "bench", "export"] = _mode(
-        "train", "bench scores a model or a run; export merges an adapter"
+    mode: Literal["train", "bench", "chat", "export"] = _mode(
+        "train", "bench scores a model or a run; chat talks to it; export merges an adapter"
     )
-    checkpoint: str = _mode("", "best, a step or a folder: what bench scores and export merges")
+    checkpoint: str = _mode("", "best, a step or a folder: what bench, chat and export load")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
 
     @classmethod
@@ -263,7 +263,7 @@ class Options:
             raise RunError("--load_checkpoint needs the --save_path to look in")
         if training and self.checkpoint:
             raise RunError(
-                "--checkpoint is for --mode bench and export: to train on, use --load_checkpoint or "
+                "--checkpoint is for --mode bench, chat and export: to train on, use --load_checkpoint or "
                 "--pretrained_lora_path"
             )
         if self.checkpoint and self.bench_latest:

@@ -6,6 +6,7 @@ Each step samples a group of replies for each prompt, scores them, and moves the
 their group. `train` is that loop, and `start` wires its parts. `grpo.py` says where it departs from the paper.
 """
 
+from lora_grpo import progress
 from lora_grpo.errors import notice, reported_once
 from lora_grpo.imports import siblings
 
@@ -15,6 +16,7 @@ with siblings(__file__):  # the files beside this one, even if the caller has a 
 if __name__ == "__main__":  # before the slow imports, so that --help and a wrong flag answer at once
     with reported_once():
         _options = Options.parse()
+    progress.show()
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +30,7 @@ from lora_grpo import ranks
 from lora_grpo.layers import adapter_files, models, patches, paths
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.policy import Policy
-from lora_grpo.run import evaluation, merging, resume, tasks
+from lora_grpo.run import chatting, evaluation, merging, outlook, resume, tasks
 from lora_grpo.run.evaluation import Evaluator
 from lora_grpo.run.log import Log, timed
 from lora_grpo.run.saved import Checkpoint
@@ -54,6 +56,8 @@ class Run:
     opts: Options  # with every `auto` and default path filled in
     done: int  # steps that an earlier launch has trained
     steps: int
+    task: tasks.Task
+    rewards: Rewards
     rollout: Rollout
     teacher: Teacher | None
     trainer: Trainer
@@ -94,12 +98,15 @@ def train(opts: Options) -> Outcome:
                 snapshot = saver.snapshot(step)
             saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
             done = step
+            if step == 1:
+                saver.wait()  # its line comes first
+                outlook.tell(groups, metrics, run.steps, run.rewards, opts)
             if opts.save_steps and step % opts.save_steps == 0:
                 saver.save_periodic()
             if opts.eval_steps and step % opts.eval_steps == 0:
                 evaluate(run, step)
         evaluate(run, done)
-        adapter = saver.save_final(done)
+        adapter = saver.save_final(done, run.evaluator.before_and_after(done))
         run.evaluator.sum_up()
         return Outcome(adapter, run.log.scores(done))
 
@@ -112,7 +119,7 @@ def evaluate(run: Run, step: int) -> None:
     with run.sync.current(step):
         results = run.evaluator.evaluate(step, f"step {step}")
     if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
-        run.saver.save_best(step, score)
+        run.saver.save_best(step, score, run.evaluator.before_and_after(step))
     run.log.add(step, run.evaluator.tags(results, step))  # last, since this marks the evaluation as done
 
 
@@ -127,6 +134,7 @@ def start(opts: Options) -> Iterator[Run]:
         resumed = resume.starting_point(opts)
         base = models.describe(opts)
         teachers_base = describe_teacher(base, opts) if opts.teacher else None
+        ranks.now_in("the reading of the data")
         opts, task = tasks.load(opts, base, session)  # the prompts, the held-out sets, and any tools or environment
         rewards.add(task.default_rewards)
         task.check(list(rewards.weights), opts)
@@ -139,6 +147,7 @@ def start(opts: Options) -> Iterator[Run]:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
         session.begin(opts)
 
+        ranks.now_in("the loading of the weights")
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
         teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
@@ -147,6 +156,7 @@ def start(opts: Options) -> Iterator[Run]:
             ckpt.restore(resumed, trainer)
         done = resumed.step if resumed else 0
 
+        ranks.now_in("the start of the engine")
         sampler = session.own(engine.start(base, skeleton, layers, opts))
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
@@ -159,7 +169,7 @@ def start(opts: Options) -> Iterator[Run]:
         saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync)
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
-        yield Run(opts, done, steps, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
+        yield Run(opts, done, steps, task, rewards, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
 
 
 def lora_settings(opts: Options) -> lora.Settings:
@@ -216,11 +226,17 @@ def bench(opts: Options) -> None:
         run.evaluator.sum_up()
 
 
+def chat(opts: Options) -> None:
+    """Talk to the run's newest checkpoint, or to the one that --checkpoint names."""
+    with chatting.options(opts) as opts, start(opts) as run:
+        chatting.Conversation(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+
+
 def main(opts: Options) -> None:
-    {"train": train, "bench": bench, "export": merging.export}[opts.mode](opts)
+    {"train": train, "bench": bench, "chat": chat, "export": merging.export}[opts.mode](opts)
 
 
 if __name__ == "__main__":
-    with reported_once():
+    with reported_once(), progress.shown():
         main(_options)
         ranks.stop()

@@ -14,7 +14,7 @@ from torch import Tensor
 import fsdp
 import packing
 from engine import Group
-from lora_grpo import ranks
+from lora_grpo import progress, ranks
 from lora_grpo.adapters import Adapter
 from lora_grpo.errors import RunError
 from lora_grpo.layers import paths
@@ -44,7 +44,7 @@ class Trainer:
             self._score_before_training([update for update in updates if update])
             with self.policy.dropping_out():
                 for update in [*updates] * self._opts.max_epochs:
-                    for batch in update:
+                    for batch in progress.counted(update, "passes"):
                         self.backward(batch, loss)
                     norms.append(self.apply())
         return {"actor/lr": rate} | self._means(norms)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lora_grpo import progress
 from lora_grpo.errors import RunError
 
 _T = TypeVar("_T")
@@ -131,6 +132,7 @@ def now_in(stage: str) -> None:
     """Note what this rank is doing, for the message if it hangs. Reading its stack from another thread can crash it."""
     global _stage
     _stage = stage
+    progress.now_in(stage)
 
 
 def stage() -> str:

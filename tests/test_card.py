@@ -81,7 +81,7 @@ def test_hub_names_are_linked_and_relative_paths_are_not(llama, tmp_path, monkey
     base.name = "some/model"
     url = "http://me:password@inside:1"
     opts = Options(pretrain=base.name, prompt_data="openai/gsm8k:main,clients/acme", engine_url=(url,))
-    card.write(tmp_path, card.facts(base, opts, {}, {}), 7)
+    card.write(tmp_path, {"card": card.facts(base, opts), "step": 7})
     written = ModelCard.load(tmp_path / "README.md")
     assert (written.data.base_model, written.data.datasets) == ("some/model", ["openai/gsm8k"])
     assert "--prompt_data openai/gsm8k:main,acme\n" in written.text
@@ -98,6 +98,8 @@ def test_a_checkpoint_without_a_card_exports_with_one_and_a_users_readme_is_kept
     out = shutil.copytree(out, tmp_path / "run", ignore=shutil.ignore_patterns("merged"))
     (out / "merged").mkdir()
     (out / "merged/README.md").write_text("mine")
+    state = out / "global_step2_lora/resume.json"
+    state.write_text(json.dumps({key: value for key, value in json.loads(state.read_text()).items() if key != "card"}))
     export(out, "--checkpoint", "2")
     assert (out / "merged/kept_README.md").read_text() == "mine"
     text = (out / "merged/README.md").read_text()

@@ -212,7 +212,7 @@ class Episodes:
             return prompts.load(opts, *shown)
         name, rows = self._kind.name, _STEPS_AN_EPOCH * opts.rollout_batch_size
         train, _ = prompts.blank(opts, *shown, name=name, rows=rows, held_out=0)
-        if not opts.eval_steps and opts.mode == "train":
+        if not opts.eval_steps and opts.mode != "bench":
             return train, []
         if opts.eval_data:
             raise RunError("--eval_data needs --prompt_data. Without both, an environment is evaluated on other seeds.")

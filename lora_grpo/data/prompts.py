@@ -112,7 +112,7 @@ def load(
         train.append(kept)
         held_out += set_aside
         preview.show_first_prompt(kept)
-    if opts.mode == "train" and not opts.eval_steps:
+    if opts.mode != "bench" and not opts.eval_steps:
         return Prompts(train), []
 
     for table in sources.evaluation_tables(opts, tables):

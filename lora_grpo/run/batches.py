@@ -7,7 +7,7 @@ from concurrent.futures import Future, as_completed
 from time import perf_counter
 from typing import Any
 
-from lora_grpo import loop, ranks
+from lora_grpo import loop, progress, ranks
 from lora_grpo.errors import RunError
 from lora_grpo.records import Group
 
@@ -20,6 +20,7 @@ class Batch:
         self.error: RunError | None = None  # on this rank
         self._began = perf_counter()
         self._places: dict[Future[Group], int] = {}  # of this rank's groups
+        progress.follow(self._places, "groups")  # from now, since an engine may sample before `submit` returns
 
     def add(self, place: int, group: Awaitable[Group]) -> None:
         async def timed() -> Group:
@@ -32,6 +33,7 @@ class Batch:
     def wait(self) -> list[Group]:
         """Give every rank all groups. If one rank has an error, all raise, and so all clean up."""
         mine: dict[int, Group] = {}
+        progress.follow(self._places, "groups")
         try:
             for scored in as_completed(self._places):
                 mine[self._places[scored]] = group = scored.result()

@@ -20,7 +20,6 @@ from lora_grpo.data import sources
 from lora_grpo.flags import values
 from lora_grpo.layers.models import Base
 from lora_grpo.run import files
-from lora_grpo.run.console import Row
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:
@@ -37,8 +36,8 @@ _PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model p
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
 
 
-def facts(base: Base, opts: Options, before: Row, after: Row) -> Facts:
-    """What the card says. A checkpoint keeps it, since only the run can tell a relative path from a Hub name."""
+def facts(base: Base, opts: Options) -> Facts:
+    """What the card says of a run. Checkpoints keep it, since only the run can tell a relative path from a Hub name."""
     saved, shown = opts.saved(), {}
     saved["prompt_data"] = sources.listed(saved["prompt_data"])
     saved["eval_data"] = [source for item in saved["eval_data"] for source in sources.listed(item)]
@@ -52,7 +51,9 @@ def facts(base: Base, opts: Options, before: Row, after: Row) -> Facts:
             shown[name] = value
     if opts.environment and opts.prompt_data == ARITHMETIC:  # then it makes its own prompts
         del shown["prompt_data"]
-    system = read_text(Path(opts.system_prompt_file)).strip() if Path(opts.system_prompt_file).is_file() else ""
+    if opts.mode == "sft":  # its rewards only evaluate
+        shown.pop("rewards", None)
+    system = read_text(Path(opts.system_prompt_file)).strip() if os.path.isfile(opts.system_prompt_file) else ""
     return {
         "base": _without_path(base.name),
         "base_on_hub": _is_on_hub(base.name),
@@ -63,11 +64,12 @@ def facts(base: Base, opts: Options, before: Row, after: Row) -> Facts:
         "method": "supervised learning" if opts.mode == "sft" else "distillation" if opts.teacher_alone else "GRPO",
         "system": system or opts.system_prompt,
         "options": shown,
-        "scores": {tag.removeprefix("eval/"): [before.get(tag), after[tag]] for tag in after if _is_shown(tag)},
     }
 
 
-def write(folder: Path, facts: Facts, step: int, merged: bool = False) -> None:
+def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
+    """From a checkpoint's state: its `card`, which holds the facts, its `step`, and its `held_out` scores if any."""
+    facts, step = state["card"], state["step"]
     data = ModelCardData(
         base_model=facts["base"] if facts["base_on_hub"] else None,
         base_model_relation=("finetune" if merged else "adapter") if facts["base_on_hub"] else None,
@@ -84,7 +86,7 @@ def write(folder: Path, facts: Facts, step: int, merged: bool = False) -> None:
     parts = [
         f"# {base}, with a LoRA adapter merged in" if merged else f"# A LoRA adapter for {base}",
         summary,
-        f"## Held-out scores\n\n{_scores(facts['scores'], step)}",
+        f"## Held-out scores\n\n{_scores(state.get('held_out') or {}, step)}",
         f"## Use\n\n{_fenced(_loading(facts, merged), 'python')}",
         f"## Options\n\n{_fenced(_flags(options), 'text')}",
     ]
@@ -99,7 +101,7 @@ def _four_bits(settings: Any) -> dict[str, Any]:
 
 
 def _is_on_hub(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition(":")[0]).exists()
+    return bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name.partition(":")[0])
 
 
 def _without_path(place: str) -> str:
@@ -108,16 +110,14 @@ def _without_path(place: str) -> str:
     return os.path.basename(os.path.abspath(place))
 
 
-def _is_shown(tag: str) -> bool:
-    return "/mean@" in tag or tag.endswith(("/response_len", "/truncated"))
-
-
-def _scores(scores: dict[str, list[float | None]], step: int) -> str:
+def _scores(scores: dict[str, Any], step: int) -> str:
     if not scores:
         return "None were saved with this checkpoint."
     lines = [f"| set and measure | step 0 | step {step} |", "|---|---|---|"]
-    for tag, pair in scores.items():
-        lines.append(" | ".join([f"| {_as_text(tag)}", *("" if v is None else f"{v:.3f}" for v in pair)]) + " |")
+    for tag, (before, after) in scores.items():
+        if "/mean@" in tag or tag.endswith(("/response_len", "/truncated")):
+            cells = [_as_text(tag.removeprefix("eval/")), "" if before is None else f"{before:.3f}", f"{after:.3f}"]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

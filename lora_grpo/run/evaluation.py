@@ -69,9 +69,10 @@ class Evaluator:
             tags["actor/teacher_kl"] = next(result.mean for result in results if result.measure == "teacher_kl")
         return tags
 
-    def scores(self, step: int) -> dict[str, float]:
-        """The tags of a step's evaluation, logged yet or not; none if it had none."""
-        return self._newest.get(step) or self._log.scores(step)
+    def before_and_after(self, step: int) -> dict[str, tuple[float | None, float]]:
+        """For each tag of this step's evaluation, logged yet or not, its value at step 0 and now."""
+        before, after = (self._newest.get(one) or self._log.scores(one) for one in (0, step))
+        return {tag: (before.get(tag), value) for tag, value in after.items()}
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
         """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""

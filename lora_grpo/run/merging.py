@@ -13,7 +13,7 @@ from lora_grpo import adapters, ranks
 from lora_grpo.errors import notice
 from lora_grpo.layers import models
 from lora_grpo.layers.models import Base
-from lora_grpo.run import files, resume, serving
+from lora_grpo.run import card, files, resume, serving
 from lora_grpo.run.saved import Checkpoint
 from lora_grpo.run.session import with_paths
 
@@ -52,3 +52,4 @@ def _merge(base: Base, checkpoint: Checkpoint, opts: Options, folder: Path) -> N
     with files.whole_folder(folder, _OWN_FILES) as partial:
         merged.to(base.dtype).save_pretrained(partial)
         files.write_all(partial, tokenizer)
+        card.write(partial, {"card": card.facts(base, opts)} | checkpoint.state, merged=True)  # an older one has none

@@ -50,9 +50,12 @@ def best_and_worst(group: Group) -> str:
     scored = [reply for reply in group.replies if reply.reward is not None]
     for pick in (max, min) if scored else ():
         reply = pick(scored, key=lambda reply: reply.reward or 0.0)
-        said = reply.text if len(reply.messages) <= 1 else "\n".join(map(_turn, reply.messages))
-        text += f"\n\n[reward {reply.reward:g}: {reply.rewards}]\n{said}"
+        text += f"\n\n[reward {reply.reward:g}: {reply.rewards}]\n{transcript(reply)}"
     return text
+
+
+def transcript(reply: Reply) -> str:
+    return reply.text if len(reply.messages) <= 1 else "\n".join(map(_turn, reply.messages))
 
 
 def in_brief(group: Group) -> str:

@@ -1,5 +1,7 @@
 """In place of SGLang's compiled kernels on a CPU: any name imports, and calling it is an error."""
 
+import functools
+import gc
 import multiprocessing
 from collections.abc import Callable
 from typing import Any
@@ -47,3 +49,6 @@ torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignme
 # SGLang spawns its processes, as CUDA demands, and each imports everything again. Forking halves the start.
 multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_start_method = lambda method, force=False: None
+
+# On a CPU, every flush of the cache collects garbage, and so every sync would walk all that was imported.
+gc.collect = functools.partial(gc.collect, 1)  # Python still collects the oldest objects when they have grown
