@@ -175,10 +175,10 @@ class Options:
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
-    mode: Literal["train", "sft", "bench", "export"] = _mode(
-        "train", "sft learns the data's own replies; bench scores a model or a run; export merges an adapter"
+    mode: Literal["train", "sft", "bench", "chat", "export"] = _mode(
+        "train", "sft learns the data's own replies; bench scores a run; chat talks to it; export merges its adapter"
     )
-    checkpoint: str = _mode("", "best, a step or a folder: what bench scores and export merges")
+    checkpoint: str = _mode("", "best, a step or a folder: what bench, chat and export load")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
 
     @classmethod
@@ -310,7 +310,7 @@ class Options:
             raise RunError("--mode sft learns from no sampled reply: drop --teacher and --max_staleness")
         if self.trains and self.checkpoint:
             raise RunError(
-                "--checkpoint is for --mode bench and export: to train on, use --load_checkpoint or "
+                "--checkpoint is for --mode bench, chat and export: to train on, use --load_checkpoint or "
                 "--pretrained_lora_path"
             )
         if self.checkpoint and self.bench_latest:

@@ -7,6 +7,7 @@ their group. `grpo_step` is that step, `train` the loop, and `start` wires its p
 from the paper.
 """
 
+from lora_grpo import progress
 from lora_grpo.errors import notice, reported_once
 from lora_grpo.imports import siblings
 
@@ -16,6 +17,7 @@ with siblings(__file__):  # the files beside this one, even if the caller has a 
 if __name__ == "__main__":  # before the slow imports, so that --help and a wrong flag answer at once
     with reported_once():
         _options = Options.parse()
+    progress.show()
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +33,7 @@ from lora_grpo.layers.models import Base
 from lora_grpo.layers.parking import Parking
 from lora_grpo.layers.policy import Policy
 from lora_grpo.records import Group
-from lora_grpo.run import evaluation, fitting, footprint, merging, resume, tasks
+from lora_grpo.run import chatting, evaluation, fitting, footprint, merging, outlook, resume, tasks
 from lora_grpo.run.evaluation import Evaluator
 from lora_grpo.run.log import Log, timed
 from lora_grpo.run.saved import Checkpoint
@@ -58,6 +60,8 @@ class Run:
     opts: Options  # with every `auto` and default path filled in
     done: int  # steps that an earlier launch has trained
     steps: int
+    task: tasks.Task
+    rewards: Rewards
     rollout: Rollout
     examples: sft.Examples | None
     teacher: Teacher | None
@@ -117,12 +121,15 @@ def train(opts: Options) -> Outcome:
                 snapshot = saver.snapshot(step)
             saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
             done = step
+            if step == 1:
+                saver.wait()  # its line comes first
+                outlook.tell(groups, metrics, run.steps, run.rewards, opts)
             if opts.save_steps and step % opts.save_steps == 0:
                 saver.save_periodic()
             if opts.eval_steps and step % opts.eval_steps == 0:
                 evaluate(run, step)
         evaluate(run, done)
-        adapter = saver.save_final(done)
+        adapter = saver.save_final(done, run.evaluator.before_and_after(done))
         run.evaluator.sum_up()
         return Outcome(adapter, run.log.scores(done))
 
@@ -135,7 +142,7 @@ def evaluate(run: Run, step: int) -> None:
     with run.sync.current(step):
         results = run.evaluator.evaluate(step, f"step {step}")
     if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
-        run.saver.save_best(step, score)
+        run.saver.save_best(step, score, run.evaluator.before_and_after(step))
     tags = run.evaluator.tags(results, step) | run.rollout.spent("judge/eval_")
     run.log.add(step, tags)  # last, since this marks the evaluation as done
 
@@ -151,6 +158,7 @@ def start(opts: Options) -> Iterator[Run]:
         resumed = resume.starting_point(opts)
         base = models.describe(opts)
         teachers_base = describe_teacher(base, opts) if opts.teacher else None
+        ranks.now_in("the reading of the data")
         opts, task = tasks.load(opts, base, session)  # the prompts, the held-out sets, and any tools or environment
         rewards.add(task.default_rewards)
         task.check(list(rewards.weights), opts)
@@ -166,6 +174,7 @@ def start(opts: Options) -> Iterator[Run]:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
         session.begin(opts)
 
+        ranks.now_in("the loading of the weights")
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
         rewards.load_weights(base.dtype)
@@ -176,6 +185,7 @@ def start(opts: Options) -> Iterator[Run]:
         done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
         examples = sft.Examples(trainer, task.train, opts, position) if opts.mode == "sft" else None
 
+        ranks.now_in("the start of the engine")
         policy.parking = Parking(policy.blocks) if opts.offload_base else None
         samples = not examples or task.held_out  # if not, the built-in engine stands by, and never gets any weights
         of_engine = opts if samples else replace(opts, engine_type="builtin")
@@ -193,7 +203,7 @@ def start(opts: Options) -> Iterator[Run]:
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
         evaluator.nll = examples.nll if examples else None
-        yield Run(opts, done, steps, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log)
+        yield Run(opts, done, steps, task, rewards, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log)
 
 
 def lora_settings(opts: Options) -> lora.Settings:
@@ -252,11 +262,17 @@ def bench(opts: Options) -> None:
         run.evaluator.sum_up()
 
 
+def chat(opts: Options) -> None:
+    """Talk to the run's newest checkpoint, or to the one that --checkpoint names."""
+    with chatting.options(opts) as opts, start(opts) as run:
+        chatting.Conversation(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+
+
 def main(opts: Options) -> None:
-    {"train": train, "sft": train, "bench": bench, "export": merging.export}[opts.mode](opts)
+    {"train": train, "sft": train, "bench": bench, "chat": chat, "export": merging.export}[opts.mode](opts)
 
 
 if __name__ == "__main__":
-    with reported_once():
+    with reported_once(), progress.shown():
         main(_options)
         ranks.stop()

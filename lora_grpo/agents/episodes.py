@@ -300,7 +300,7 @@ def blank_prompts(opts: Options, base: Base, schemas: Sequence[Schema], name: st
     """Empty rows, for a world that makes its tasks from a seed."""
     shown, rows = (base.tokenizer, base.images, schemas), _STEPS_AN_EPOCH * opts.rollout_batch_size
     train, _ = prompts.blank(opts, *shown, name=name, rows=rows, held_out=0)
-    if not opts.eval_steps and opts.mode == "train":
+    if not opts.eval_steps and opts.mode != "bench":
         return train, []
     if opts.eval_data:
         raise RunError(f"--eval_data needs --prompt_data. Without both, {name} is evaluated on other seeds.")
