@@ -72,7 +72,7 @@ def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str]
     if base.four_bits:
         opts = _in_four_bits(opts, settings)
     is_sglang, method = _uses_sglang(opts, base, settings, layers, has_images), opts.sync_method
-    dtype = next(name for name, one in DTYPES.items() if one == base.dtype)
+    dtype: Any = next(name for name, one in DTYPES.items() if one == base.dtype)
     if method == "auto":  # a merge samples faster, but it is a second copy, and only in fp32 is it exact
         if is_sglang:
             method = "merged" if dtype == "fp32" or naming.why_not_adapter(layers) else "adapter"

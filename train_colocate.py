@@ -203,7 +203,9 @@ def start(opts: Options) -> Iterator[Run]:
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
         evaluator.nll = examples.nll if examples else None
-        yield Run(opts, done, steps, task, rewards, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log)
+        yield Run(
+            opts, done, steps, task, rewards, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log
+        )
 
 
 def lora_settings(opts: Options) -> lora.Settings:

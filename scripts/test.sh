@@ -5,7 +5,9 @@ source "$(dirname "$0")/_venv.sh"
 cd "$ROOT"
 
 install -r requirements-dev.txt
-install --no-deps "$SGLANG"
+install --no-deps "$SGLANG" gem-llm==0.1.0  # each pins releases that the other, or the CPU, cannot use
+# The Agents SDK needs a newer openai than SGLang pins, so the two lie in a folder that only its agent imports from.
+install --no-deps --upgrade --target .venv/agents-sdk openai-agents==0.30.0 'openai>=3.48,<4' 'griffelib>=2,<3'
 ruff check .
 ruff format --check .
 mypy

@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -25,14 +24,12 @@ import lora
 import packing
 import train_colocate
 from lora_grpo import ranks
-from lora_grpo.engines.builtin import decoding, draw
-from lora_grpo.engines.builtin.shared_batch import SharedBatch
 from lora_grpo.layers import attention, layout, models, patches, paths, sharing
 from lora_grpo.layers.attention import Rule
 from lora_grpo.layers.head import Head
 from lora_grpo.layers.segments import Segment
 from lora_grpo.layers.tree import Tree
-from lora_grpo.records import Group, Prompt, Reply, Sampling
+from lora_grpo.records import Group, Prompt, Reply
 from options import Options
 
 CUDA = torch.device("cuda", 0)
@@ -114,35 +111,10 @@ def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device,
     assert calls[0] == calls[1] and bool(calls[0]["_flash_attention_forward"]) == kernel
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "gpt_oss", "gemma4"])
-def test_the_engine_decodes_pauses_and_rejoins(model, device, family):
-    base = models.describe(Options(pretrain=str(model(family)), dtype="bf16"))
-    served = base.weights()
-    patches.for_sampling(served, lora.experts(served))
-    sharing.share(served)
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        batch = SharedBatch(moved(served, device), base, [prompt(1), prompt(2)], Sampling(3, 9))
-        assert batch.most_rows(2**30) > 1000
-        batch.join([0, 1])
-        logits = batch.step(torch.zeros(6, dtype=torch.long, device=device))
-        paused = batch.pause(1)
-        batch.keep([0, 4, 2, 3])
-        batch.rejoin([paused], [[5, 6, 7]])
-        logits = batch.step(torch.zeros(5, dtype=torch.long, device=device))
-        generators = [decoding.np.random.default_rng(0)] * 5
-        tokens, logp = draw.tokens(logits, generators, Sampling(1, 1))
-    assert (logits.shape, logits.dtype, tokens.device, logp.shape) == ((5, 272), torch.float32, device, (5,))
-
-
-def test_the_engines_batch_is_sized_by_the_cards_memory(device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 2**30))
-    assert decoding._limits() == (512, 20 * 2**30)
-
-
 def test_scores_are_fp32_and_the_heads_slices_fit_the_tensor_cores(device):
     with FakeTensorMode(), torch.no_grad():
         x = torch.empty(3, 2, 5, 16, dtype=torch.bfloat16, device=device)
-        assert attention.scores(x, x, Rule(0.25)).dtype == torch.float32
+        assert attention.products(x, x).dtype == torch.float32
         head = Head(torch.nn.Linear(3584, 152064, bias=False, dtype=torch.bfloat16, device=device))
         hidden = torch.empty(4001, 3584, dtype=torch.bfloat16, device=device)
         widths = [len(rows) for _, rows, _, _ in head.slices(hidden, 1.0)]
@@ -152,7 +124,7 @@ def test_scores_are_fp32_and_the_heads_slices_fit_the_tensor_cores(device):
 def test_bf16_scores_are_not_rounded_to_bf16():
     query, key = (3 * torch.randn(2, 1, 8, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
     wanted = (query.double() @ key.double().mT / 8).float()
-    torch.testing.assert_close(attention.scores(query, key, Rule(1 / 8)), wanted, rtol=0, atol=1e-4)
+    torch.testing.assert_close(attention.products(query, key) / 8, wanted, rtol=0, atol=1e-4)
 
 
 def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):

@@ -1,24 +1,23 @@
 """The built-in engine's draws, stops and seeds."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from gpu_checks import tiny
 from support import plain_model, replies, run, worst_gap
 
-from lora_grpo.engines.builtin import decoding, draw
+from lora_grpo.engines.builtin import draw, sampler
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
-from lora_grpo.records import Sampling
 
 
 @pytest.mark.parametrize(("top_p", "wanted"), [(1.0, [0.5, 0.3, 0.15, 0.05]), (0.7, [0.625, 0.375, 0, 0])])
-def test_draws_follow_the_distribution_and_report_it_before_the_cut(top_p, wanted):
+@pytest.mark.parametrize("make", [draw.noise, draw._hashed])
+def test_draws_follow_the_distribution_and_report_it_before_the_cut(make, top_p, wanted):
     places, p = [700, 3, 4, 299], torch.tensor([0.5, 0.3, 0.15, 0.05])
     logits = torch.full((8000, 701), -torch.inf)
     logits[:, places] = 0.6 * p.log()
-    generators = [np.random.default_rng(row) for row in range(8000)]
-    tokens, logp = draw.tokens(logits, generators, Sampling(1, 1, 0.6, top_p))
+    noise = make([draw.Dice(0, row) for row in range(8000)], 1, 3 + 256, torch.device("cpu"))
+    tokens, logp = draw.tokens(logits, noise[0], 0.6, top_p)
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(wanted, abs=0.02)
     assert logp.exp().tolist() == pytest.approx([p[places.index(token)].item() for token in tokens], rel=1e-5)
 
@@ -51,9 +50,9 @@ def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(llama, tmp_
 def test_waiting_prompts_refill_the_batch_and_change_no_reply(model, family, tmp_path, monkeypatch):
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     together = replies(run(model(family), tmp_path / "together", more), 1)
-    join, running = SharedBatch.join, []
-    monkeypatch.setattr(decoding, "_CPU_ROWS", 6)
-    monkeypatch.setattr(SharedBatch, "join", lambda batch, new: running.append(len(batch._prompts)) or join(batch, new))
+    read, running = SharedBatch.read, []
+    monkeypatch.setattr(sampler, "_CPU_ROWS", 6)
+    monkeypatch.setattr(SharedBatch, "read", lambda batch, *new: running.append(len(batch._held)) or read(batch, *new))
     refilled = replies(run(model(family), tmp_path / "refilled", more), 1)
     assert max(running) > 0 and [r["response_ids"] for r in refilled] == [r["response_ids"] for r in together]
     assert worst_gap(plain_model(model(family)), refilled) < 1e-4

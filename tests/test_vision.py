@@ -47,9 +47,9 @@ def processor_output(model, folder):
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, monkeypatch):
     real, token = draw.tokens, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
 
-    def first_row_samples_an_image_token(logits, generators, sampling):
-        tokens, logp = real(logits, generators, sampling)
-        tokens[0], logp[0] = token, (logits[0] / sampling.temperature).log_softmax(-1)[token]
+    def first_row_samples_an_image_token(logits, noise, temperature, top_p):
+        tokens, logp = real(logits, noise, temperature, top_p)
+        tokens[0], logp[0] = token, (logits[0] / temperature).log_softmax(-1)[token]
         return tokens, logp
 
     monkeypatch.setattr(draw, "tokens", first_row_samples_an_image_token)

@@ -49,9 +49,7 @@ class Sizes:
         routed *= getattr(text, "num_experts_per_tok", None) or 8
         in_mlp = routed + sum(module.out_features for name, module in linear.items() if ".mlp." in name)
         outputs = routed + sum(module.out_features + rank for module in linear.values())
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        recurrent = list(getattr(text, "layer_types", None) or ()).count("linear_attention")
+        keys = sum(module.out_features for name, module in linear.items() if name.endswith(".k_proj"))
         return cls(
             itemsize=base.dtype.itemsize,
             four_bits=bool(base.four_bits),
@@ -64,7 +62,7 @@ class Sizes:
             adapter=rank * sum(_both_sides(skeleton, layer) for layer in layers),
             kept=outputs // len(blocks) + 3 * text.hidden_size,  # and what the norms read and write
             in_mlp=in_mlp // len(blocks),
-            cache=2 * heads * head_width * (len(blocks) - recurrent),
+            cache=2 * (keys or _key_width(text) * len(blocks)),
         )
 
     @property
@@ -77,6 +75,12 @@ class Sizes:
         at_work = 2 * tokens * (self.kept - self.in_mlp + self.width) + 3 * min(tokens, mlp_tokens) * self.in_mlp
         waiting = 0 if offload else self.width if checkpointing else self.kept
         return (at_work + tokens * waiting * self.blocks + self.four_bits * self.largest) * self.itemsize
+
+
+def _key_width(text: Any) -> int:
+    """For families with no `k_proj`. Where there is one, it tells more: layers may differ, or keep no keys."""
+    heads = getattr(text, "num_attention_heads", 1)
+    return (getattr(text, "num_key_value_heads", None) or heads) * text.hidden_size // heads
 
 
 def _both_sides(skeleton: Any, layer: str) -> int:

@@ -26,7 +26,13 @@ class BuiltinEngine:
     servers, external = 1, False
 
     def __init__(
-        self, base: Base, linear: Collection[str], experts: Collection[str], background: bool, may_copy: bool = True
+        self,
+        base: Base,
+        linear: Collection[str],
+        experts: Collection[str],
+        background: bool,
+        may_copy: bool,
+        cache_bytes: int,
     ) -> None:
         """`linear` and `experts` name those layers of the model's blocks. With `may_copy`, it joins and packs them."""
         self.exact, self._model = base.dtype == torch.float32, base.skeleton()
@@ -46,7 +52,7 @@ class BuiltinEngine:
         self._packed = {adapters.weight_name(name) for name in frozen if self._copies}
         # A wait for the device in the trainer's thread would break a capture in the engine's.
         self.graphs = Graphs(enabled=ranks.device().type == "cuda" and not background)
-        self._sampler = Sampler(self._model, base, self.graphs, self._copies)
+        self._sampler = Sampler(self._model, base, self.graphs, self._copies, cache_bytes)
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
         adapter, self._live = self._live, None

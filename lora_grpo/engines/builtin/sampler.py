@@ -20,13 +20,13 @@ from lora_grpo.layers.segments import Segment
 from lora_grpo.records import Request, Sampling
 
 _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
-_CPU_CACHE_BYTES, _GPU_CACHE_SHARE = 2**30, 0.25
 _KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works, and with it the graphs
 
 
 class Sampler:
-    def __init__(self, model: Any, base: Base, graphs: Graphs, may_copy: bool) -> None:
+    def __init__(self, model: Any, base: Base, graphs: Graphs, may_copy: bool, cache_bytes: int) -> None:
         self._model, self._base, self._graphs, self._may_copy = model, base, graphs, may_copy
+        self._cache_bytes = cache_bytes
         self._example: Segment | None = None
         self._kept: SharedBatch | None = None
 
@@ -42,10 +42,9 @@ class Sampler:
 
         device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
         card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-        rows, memory = (_GPU_ROWS, card * _GPU_CACHE_SHARE) if card else (_CPU_ROWS, _CPU_CACHE_BYTES)
         a_row = self._bytes_a_row(requests, sampling)
-        most = max(n, int(memory / a_row))
-        wanted = even_rows(len(requests), n, min(rows, most))
+        most = max(n, int(self._cache_bytes / a_row))
+        wanted = even_rows(len(requests), n, min(_GPU_ROWS if card else _CPU_ROWS, most))
         slots = min(most, n * len(requests)) if episodes else wanted  # a row keeps its slot while it is away
 
         batch = self._batch(slots, sampling.max_tokens)
