@@ -54,7 +54,7 @@ def _spelled_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: 
 def products(query: Tensor, key: Tensor) -> Tensor:
     """[..., queries, keys] in fp32: a bf16 score of 30 is off by up to 0.06, and so is its weight's logarithm."""
     if query.dtype == torch.float32:
-        return query @ key.mT
+        return torch.bmm(query, key.mT) if query.ndim == 3 else query @ key.mT
     if query.is_cuda and not torch.is_grad_enabled():  # this one has no backward
         found = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
         return found.unflatten(0, query.shape[:-2])

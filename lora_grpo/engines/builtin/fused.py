@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lora_grpo import adapters
 from lora_grpo.adapters import Adapter
+from lora_grpo.engines.builtin.step import Step
 from lora_grpo.layers import matmul
 from lora_grpo.layers.attention import Rule
 from lora_grpo.layers.linear import Frozen
@@ -93,19 +94,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None)
 
 
 class _Rotation:
-    """Rotary positions, as what each half of a head adds to both halves. All blocks of a pass share them."""
+    """Rotary positions, as what each half of a head adds to both halves. All blocks of a pass share the factors."""
 
     def __init__(self) -> None:
         self._cos: Tensor | None = None
 
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """`x` is [tokens, heads, dim]."""
-        half = x.shape[-1] // 2
+    def __call__(self, x: Tensor, value_heads: int, cos: Tensor, sin: Tensor) -> Tensor:
+        """To [tokens, heads, dim]. The last heads are values and stay as they are: keys and values come out joined."""
+        tokens, half = x.shape[0], cos.shape[2] // 2
+        first, second = x.view(tokens, -1, 2, half).split_with_sizes((1, 1), 2)
         if cos is not self._cos:
-            c, s = cos[0, :, :half], sin[0, :, :half]
-            self._cos, self._factors = cos, torch.cat([c, s, -s, c], 1).view(len(x), 1, 4, half).split(2, 2)
-        first, second = x.view(*x.shape[:2], 2, half).split_with_sizes((1, 1), 2)
-        return (first * self._factors[0]).addcmul_(second, self._factors[1]).view(x.shape)
+            c, s, heads = cos[0, :, None, :half], sin[0, :, None, :half], first.shape[1] - value_heads
+            c = F.pad(c.expand(-1, heads, -1), (0, 0, 0, value_heads), value=1)
+            s = F.pad(s.expand(-1, heads, -1), (0, 0, 0, value_heads))
+            self._cos, self._factors = cos, torch.stack([c, s, -s, c], 2).split(2, 2)
+        return (first * self._factors[0]).addcmul_(second, self._factors[1]).flatten(2)
 
 
 class Block:
@@ -113,37 +116,44 @@ class Block:
         def product(owner: str, *layers: str) -> Product:
             return Product({f"{name}.{owner}.{one}": block.get_submodule(f"{owner}.{one}") for one in layers})
 
-        self._block, self._attention, self._rotation = block, block.self_attn, rotation
+        attention = block.self_attn
+        self._attention, self._mlp, self._rotation = attention, block.mlp, rotation
         self._norms = block.input_layernorm, block.post_attention_layernorm
-        self._key_heads = block.self_attn.k_proj.out_features // block.self_attn.head_dim
-        self._has_head_norms = hasattr(block.self_attn, "q_norm")
+        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self._heads = [layer.out_features // attention.head_dim for layer in (attention.q_proj, attention.k_proj)]
         self.products = [product("self_attn", "q_proj", "k_proj", "v_proj"), product("self_attn", "o_proj")]
         if hasattr(block.mlp, "gate_proj"):  # else it has experts
             self.products += [product("mlp", "gate_proj", "up_proj"), product("mlp", "down_proj")]
+            self._activation = block.mlp.act_fn.forward
 
     def __call__(
         self, hidden: Tensor, *, attention_mask: Any, position_embeddings: Sequence[Tensor], tree: Any, **_: Any
     ) -> Tensor:
-        (qkv, out, *mlp), attention, x = self.products, self._attention, hidden[0]
-        heads = qkv(_normed(x, self._norms[0])).view(len(x), -1, attention.head_dim)
-        counts = (heads.shape[1] - 2 * self._key_heads, self._key_heads)
-        turning, value = heads.split_with_sizes((sum(counts), self._key_heads), 1)
-        if self._has_head_norms:
-            query, key = turning.split_with_sizes(counts, 1)
-            turning = torch.cat([_normed(query, attention.q_norm), _normed(key, attention.k_norm)], 1)
-        query, key = self._rotation(turning, *position_embeddings).transpose(0, 1)[None].split_with_sizes(counts, 1)
-        rule = Rule(attention.scaling, attention_mask.window)
-        x = out(tree.attend(attention.layer_idx, query, key, value.transpose(0, 1)[None], rule).reshape(len(x), -1), x)
-
+        (qkv, out, *mlp), x = self.products, hidden[0]
+        rule = Rule(self._attention.scaling, attention_mask.window)
+        x = out(self._attend(qkv(_normed(x, self._norms[0])), position_embeddings, tree, rule), x)
         normed = _normed(x, self._norms[1])
         if not mlp:
-            return self._block.mlp(normed[None]).add_(x)
+            return self._mlp(normed[None]).add_(x)
         gate, up = mlp[0](normed).chunk(2, 1)
-        return mlp[1](self._block.mlp.act_fn(gate).mul_(up), x)[None]
+        return mlp[1](self._activation(gate).mul_(up), x)[None]
+
+    def _attend(self, heads: Tensor, rotary: Sequence[Tensor], tree: Any, rule: Rule) -> Tensor:
+        (queries, keys), layer = self._heads, self._attention.layer_idx
+        if self._head_norms:
+            query, key, value = heads.view(len(heads), queries + 2 * keys, -1).split((queries, keys, keys), 1)
+            heads = torch.cat([*map(_normed, (query, key), self._head_norms), value], 1)
+        heads = self._rotation(heads, keys, *rotary)
+        if isinstance(tree, Step):
+            query, keys_values = heads.split_with_sizes((queries, 2 * keys), 1)
+            return tree.read(layer, query, keys_values, keys, rule)
+        query, key, value = heads.transpose(0, 1)[None].split((queries, keys, keys), 1)
+        return tree.attend(layer, query, key, value, rule).reshape(len(heads), -1)
 
 
 def _normed(x: Tensor, norm: Any) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    weight = norm.weight
+    return torch.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
 
 
 def fuse(model: Any) -> list[Product]:

@@ -18,7 +18,7 @@ from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.prefill import Prefill
 from lora_grpo.engines.builtin.rows import Row
 from lora_grpo.engines.builtin.step import Cursor, Grid, Seat, Shape, Step
-from lora_grpo.engines.builtin.stores import Own, Shelf, batch_size
+from lora_grpo.engines.builtin.stores import Own, Shelf, batch_size, joined
 from lora_grpo.layers import decoder
 from lora_grpo.layers.head import Head
 from lora_grpo.layers.models import Base
@@ -89,10 +89,9 @@ class SharedBatch:
         pairs = [(held, last) for held, last in zip(rows, lasts, strict=True) if last is not held.prompt]
         if places := [(held.slot, held.paused_at + i) for held, last in pairs for i in range(len(last.ids))]:
             own.reach(max(index for _, index in places) + 1)
-            address = own.address(*torch.tensor(places).to(self.device).T)
-            for layer in own.keys:
+            for layer, addresses in own.addresses(*torch.tensor(places).to(self.device).T).items():
                 keys, values = zip(*(last.keys_values[layer] for _, last in pairs), strict=True)
-                own.write(layer, address, torch.cat(keys, 1).transpose(0, 1), torch.cat(values, 1).transpose(0, 1))
+                own.write(layer, addresses, joined(torch.cat(keys, 1), torch.cat(values, 1)))
 
     def pause(self, row: Row) -> None:
         held = self._held[row]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lora_grpo.engines.builtin import draw
-from lora_grpo.engines.builtin.stores import Own, OwnReader, Shelf, ShelfReader
+from lora_grpo.engines.builtin.stores import Own, OwnReader, Shelf, ShelfReader, joined
 from lora_grpo.layers import attention, decoder
 from lora_grpo.layers.attention import Rule
 from lora_grpo.layers.head import Head
@@ -103,7 +103,7 @@ class Step:
 
     def __call__(self) -> None:
         """Read `tokens`, and put the next ones there, drawn with `noise`."""
-        self._address = self._own.address(self._slots, self._indices)
+        self._addresses = self._own.addresses(self._slots, self._indices)
         self._masks: dict[int | None, Tensor] = {}
         hidden = self._decoder(input_ids=self.tokens[None], **self._given, tree=self)[0][0]
         tokens, logps = draw.tokens(self._head.logits(hidden), self.noise, self._shape.temperature, self._shape.top_p)
@@ -117,20 +117,28 @@ class Step:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """From [1, heads, rows, dim] to [1, rows, heads, dim]."""
-        heads, rows = key.shape[1:3]
-        self._own.write(layer, self._address, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        query = query.unflatten(1, (heads, -1)).transpose(2, 3)
-        queries = query.expand(self._reader.pages, -1, -1, -1, -1).contiguous()
-        of_shelves = [shelf.scores(layer, queries[0]) for shelf in self._shelves]
-        products = torch.cat([*self._reader.scores(layer, queries), *of_shelves], -1)
+        query = query[0].transpose(0, 1)
+        return self.read(layer, query, joined(key[0], value[0]), key.shape[1], rule).view(1, *query.shape[:2], -1)
+
+    def read(self, layer: int, query: Tensor, keys_values: Tensor, key_heads: int, rule: Rule) -> Tensor:
+        """The same from [rows, heads, dim], and what `Own.write` takes, to [rows, all heads' channels]."""
+        self._own.write(layer, self._addresses[layer], keys_values)
+        rows, _, dim = query.shape
+        query = query.view(rows, key_heads, -1, 1, dim).transpose(0, 1)
+        queries = query.expand(-1, -1, -1, self._reader.pages, -1).contiguous()
+        query = queries.select(3, 0)
+        of_shelves = [shelf.scores(layer, query) for shelf in self._shelves]
+        products = torch.cat([self._reader.scores(layer, queries), *of_shelves], 3)
 
         scores = attention.scores(products, self._mask(rule.window), rule)
-        weights = attention.weights(scores, rule, (heads, 1, -1, 1)).to(value.dtype)
-        on_own, *on_shelves = weights.split_with_sizes(self._widths, -1)
+        weights = attention.weights(scores, rule, (key_heads, 1, -1, 1))
+        if query.dtype != weights.dtype:
+            weights = weights.to(query.dtype)
+        on_own, *on_shelves = weights.split_with_sizes(self._widths, 3)
         output = self._reader.mix(layer, on_own)
         for shelf, on_shelf in zip(self._shelves, on_shelves, strict=True):
             shelf.add_mix(layer, on_shelf, output)
-        return output.transpose(0, 1).reshape(1, rows, -1, output.shape[-1])
+        return output.transpose(0, 1).reshape(rows, -1)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

@@ -38,9 +38,18 @@ class Own:
         pages = math.ceil(tokens / self.page)
         self.keys: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, dim, page]
         self.values: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, page, dim]
+        self._memory: dict[int, Tensor] = {}  # by layer: both, flat, so that one call writes a token
+        self._strides: dict[Any, Tensor] = {}  # for each kind of layer
+        self._kinds = {layer: (key.shape, value.shape) for layer, (key, value) in example.keys_values.items()}
         for layer, (key, value) in example.keys_values.items():
-            self.keys[layer] = key.new_empty(pages, slots, len(key), key.shape[-1], self.page)
-            self.values[layer] = value.new_empty(pages, slots, len(value), self.page, value.shape[-1])
+            sizes = [pages * slots * self.page * x.numel() for x in (key, value)]
+            self._memory[layer] = key.new_empty(sum(sizes))
+            keys, values = self._memory[layer].split(sizes)
+            self.keys[layer] = keys.view(pages, slots, len(key), -1, self.page)
+            self.values[layer] = values.view(pages, slots, len(value), self.page, -1)
+            if self._kinds[layer] not in self._strides:
+                both = _strides(self.keys[layer].mT), _strides(self.values[layer])
+                self._strides[self._kinds[layer]] = torch.cat(both, 1).to(device)
         self.states = {
             layer: tuple(part.new_zeros(slots, *part.shape) for part in state)
             for layer, state in example.states.items()
@@ -56,22 +65,25 @@ class Own:
             self.pages_in_use = pages
         return pages * self.page if self.device.type == "cpu" else min(self.page, _width(tokens, self.device))
 
-    def address(self, slots: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return indices // self.page, slots, indices % self.page
+    def addresses(self, slots: Tensor, indices: Tensor) -> dict[int, Tensor]:
+        """By layer: where these tokens of these slots have their keys and then their values, [tokens, numbers]."""
+        page, slot, place = (x[:, None] for x in (indices // self.page, slots, indices % self.page))
+        found = {
+            kind: first.addcmul(page, a_page).addcmul_(slot, a_slot).addcmul_(place, a_place)
+            for kind, (first, a_page, a_slot, a_place) in self._strides.items()
+        }
+        return {layer: found[kind] for layer, kind in self._kinds.items()}
 
-    def write(self, layer: int, address: tuple[Tensor, Tensor, Tensor], keys: Tensor, values: Tensor) -> None:
-        """Keys and values are [tokens, heads, dim]."""
-        page, slot, place = address
-        self.keys[layer][page, slot, :, :, place] = keys
-        self.values[layer][page, slot, :, place] = values
+    def write(self, layer: int, addresses: Tensor, keys_values: Tensor) -> None:
+        self._memory[layer].put_(addresses, keys_values)
 
     def read(self, slot: int, tokens: int) -> dict[int, tuple[Tensor, Tensor]]:
         """As a `Segment` has them."""
 
-        def joined(pages: Tensor) -> Tensor:
+        def in_a_row(pages: Tensor) -> Tensor:
             return pages[: math.ceil(tokens / self.page), slot].transpose(0, 1).flatten(1, 2)[:, :tokens]
 
-        return {layer: (joined(keys.mT), joined(self.values[layer])) for layer, keys in self.keys.items()}
+        return {layer: (in_a_row(keys.mT), in_a_row(self.values[layer])) for layer, keys in self.keys.items()}
 
     def swap(self, these: list[int], those: list[int], tokens: int) -> None:
         """Exchange what some slots hold. None of them has more than `tokens`."""
@@ -83,44 +95,56 @@ class Own:
             part[here] = part[there]
 
 
+def _strides(store: Tensor) -> Tensor:
+    """For each of a token's numbers in [pages, slots, heads, page, dim]: its first address, and three strides."""
+    a_page, a_slot, a_head, a_place, a_channel = store.stride()
+    heads, channels = torch.arange(store.shape[2])[:, None], torch.arange(store.shape[4])
+    first = (store.storage_offset() + heads * a_head + channels * a_channel).flatten()
+    return torch.stack([first, *(torch.full_like(first, stride) for stride in (a_page, a_slot, a_place))])
+
+
+def joined(keys: Tensor, values: Tensor) -> Tensor:
+    """From [heads, tokens, dim] to what `Own.write` takes."""
+    return torch.cat([x.transpose(0, 1).flatten(1) for x in (keys, values)], 1)
+
+
 class OwnReader:
     """The two products with the first `width` tokens of the first `rows` slots."""
 
     def __init__(self, own: Own, rows: int, width: int) -> None:
         self._own, self._rows = own, rows
         self.pages, self._span = math.ceil(width / own.page), min(width, own.page)
-        self._bags: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._bags: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._tables = {  # only for `_weighted_sums`
+            layer: (keys.flatten(0, -2), own.values[layer].flatten(0, -2))
+            for layer, keys in own.keys.items()
+            if keys.is_cpu and keys.dtype == torch.float32
+        }
 
-    def scores(self, layer: int, queries: Tensor) -> Sequence[Tensor]:
-        """One for each page. `queries` has a copy for each page."""
-        keys = self._own.keys[layer]
-        if _by_bags(keys):
-            return self._weighted_sums(keys, queries, pages_apart=True).unbind()
-        keys = keys[: self.pages, : self._rows, ..., : self._span]
-        return attention.products(queries.transpose(1, 2), keys.mT).transpose(1, 2).unbind()
+    def scores(self, layer: int, queries: Tensor) -> Tensor:
+        """`queries` is [key heads, rows, queries, pages, dim], the same for each page."""
+        if self._tables:
+            return self._weighted_sums(self._own.keys[layer], self._tables[layer][0], queries)
+        keys = self._own.keys[layer][: self.pages, : self._rows, ..., : self._span]
+        return attention.products(queries.permute(3, 1, 0, 2, 4), keys.mT).permute(2, 1, 3, 0, 4).flatten(3)
 
     def mix(self, layer: int, weights: Tensor) -> Tensor:
         values = self._own.values[layer]
-        if _by_bags(values):
-            return self._weighted_sums(values, weights, pages_apart=False)
+        if self._tables:
+            return self._weighted_sums(values, self._tables[layer][1], weights)
         by_page = weights.unflatten(-1, (self.pages, -1)).permute(3, 1, 0, 2, 4)
         return (by_page @ values[: self.pages, : self._rows, :, : self._span]).transpose(1, 2).sum(0).contiguous()
 
-    def _weighted_sums(self, store: Tensor, weights: Tensor, pages_apart: bool) -> Tensor:
+    def _weighted_sums(self, store: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         """A product with a few queries, as sums of the store's rows. They take 0.4 of the time of a CPU's `bmm`."""
-        table, kind = store.view(-1, store.shape[-1]), (store.shape, weights.shape)
-        if kind not in self._bags:
+        shape = weights.shape
+        if (kind := (store.shape, shape)) not in self._bags:
             _, slots, heads, height, _ = store.shape
             rows = torch.arange(self.pages * slots * heads * height).view(self.pages, slots, heads, 1, height)
-            rows = rows[:, : self._rows].transpose(1, 2)
-            rows = rows if pages_apart else rows.movedim(0, 3).flatten(3)
-            self._bags[kind] = rows.expand_as(weights).flatten(), torch.arange(0, weights.numel(), weights.shape[-1])
+            rows = rows[:, : self._rows].permute(2, 1, 3, 0, 4).expand(-1, -1, shape[2], -1, -1)
+            self._bags[kind] = rows.flatten(), torch.arange(0, weights.numel(), shape[-1])
         sums = torch.embedding_bag(table, *self._bags[kind], per_sample_weights=weights.reshape(-1))[0]
-        return sums.view(*weights.shape[:-1], -1)
-
-
-def _by_bags(store: Tensor) -> bool:
-    return store.is_cpu and store.dtype == torch.float32
+        return sums.view(shape[0], shape[1], shape[2], -1)
 
 
 class Shelf:
@@ -168,25 +192,26 @@ class ShelfReader:
 
     def __init__(self, shelf: Shelf, rows: int, seats: int, in_order: bool, device: torch.device) -> None:
         """`in_order` says that each row's number is that of its cell."""
-        self.width, self._in_order = shelf.width, in_order
+        self.width, self._entries, self._in_order = shelf.width, shelf.entries, in_order
         self._stores = {layer: [x.flatten(0, 1) for x in stores] for layer, stores in shelf.stores.items()}
         self.cells = torch.zeros(rows, dtype=torch.long, device=device)  # of each row
         self.rows = torch.zeros(shelf.entries * seats, dtype=torch.long, device=device)  # in each cell, or any
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
-        keys = self._stores[layer][0]
-        return self._by_row(attention.products(self._by_entry(query, keys), keys), query)
+        return self._by_row(attention.products(self._by_entry(query), self._stores[layer][0]), query)
 
     def add_mix(self, layer: int, weights: Tensor, output: Tensor) -> None:
         values = self._stores[layer][1]
         if self._in_order:
-            output.view(len(values), -1, output.shape[-1]).baddbmm_(self._by_entry(weights, values), values)
+            self._by_entry(output).baddbmm_(self._by_entry(weights), values)
         else:
-            output += self._by_row(torch.bmm(self._by_entry(weights, values), values), output)
+            output += self._by_row(torch.bmm(self._by_entry(weights), values), output)
 
-    def _by_entry(self, x: Tensor, store: Tensor) -> Tensor:
-        return (x if self._in_order else x.index_select(1, self.rows)).reshape(len(store), -1, x.shape[-1])
+    def _by_entry(self, x: Tensor) -> Tensor:
+        heads, _, _, width = x.shape
+        return (x if self._in_order else x.index_select(1, self.rows)).view(heads * self._entries, -1, width)
 
     def _by_row(self, x: Tensor, like: Tensor) -> Tensor:
-        x = x.view(len(like), -1, like.shape[2], x.shape[-1])
+        heads, _, queries, _ = like.shape
+        x = x.view(heads, -1, queries, x.shape[2])
         return x if self._in_order else x.index_select(1, self.cells)
