@@ -1,7 +1,7 @@
 """Step time and peak memory beside TRL's GRPOTrainer, on the same work, in one run.
 
     pip install trl matplotlib
-    python scripts/benchmark.py [WORK ...] [--gsm8k FOLDER] [--geo3k FOLDER]
+    python scripts/benchmark.py [WORK ...] [--gsm8k FOLDER] [--geo3k FOLDER] [--beside COMMIT]
 
 Each side runs in a process of its own, one after the other. docs/performance.md has the method.
 """
@@ -9,6 +9,7 @@ Each side runs in a process of its own, one after the other. docs/performance.md
 import argparse
 import json
 import os
+import pickle
 import random
 import resource
 import subprocess
@@ -21,6 +22,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
 _ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(_ROOT))
@@ -33,6 +35,9 @@ _RANDOM: dict[str, dict[str, Any]] = {
     "qwen3_5_text": dict(num_hidden_layers=24, linear_num_key_heads=9, linear_num_value_heads=9)
     | dict(linear_key_head_dim=64, linear_value_head_dim=64),
     "qwen3_moe": dict(num_hidden_layers=30, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=384),
+    # As deep, and too thin to compute anything: what is left is the cost of launches.
+    "llama": dict(num_hidden_layers=30, hidden_size=32, intermediate_size=64)
+    | dict(num_attention_heads=4, num_key_value_heads=2, head_dim=8),
 }
 _SMOL: dict[str, Any] = dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, tie_word_embeddings=True)
 _SMOL |= dict(num_attention_heads=9, num_key_value_heads=3, head_dim=64, bos_token_id=1, eos_token_id=2, pad_token_id=2)
@@ -65,6 +70,7 @@ _WORKS = {
     "sft": _Work(8, 512, 2, natural=True, replies=1, sft=True),
     "qwen3_5": _Work(4, 64, 8, "qwen3_5_text"),
     "qwen3_moe": _Work(4, 64, 8, "qwen3_moe"),
+    "thin": _Work(1, 256, 2, "llama", replies=2),
     "1.7b": _Work(1, 8, 4, _LARGE, replies=4, rank=16),
     "1.7b_4bit": _Work(1, 8, 4, _LARGE, replies=4, rank=16, four_bits=True),
 }
@@ -75,7 +81,7 @@ def _random_model(family: str, folder: Path) -> str:
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SMOL, **_RANDOM[family])
+    config = transformers.AutoConfig.for_model(family, **_SMOL | _RANDOM[family])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(_TEXT).save_pretrained(folder)
     return str(folder)
@@ -115,10 +121,9 @@ def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"prompt": shown + rows[i]["question"]} for i in range(work.prompts)]
 
 
-def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def _ours(work: _Work, rows: list[Any], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     import base64
 
-    rows = _rows(work, args)
     for row in rows:
         if "image" in row:
             row["image"] = "data:image/png;base64," + base64.b64encode(row["image"]).decode()
@@ -155,7 +160,7 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     }
 
 
-def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def _trl(work: _Work, given: list[Any], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     import io
     import runpy
 
@@ -168,7 +173,7 @@ def _trl(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from trl.chat_template_utils import qwen3_template
 
     rows: list[dict[str, Any]] = []
-    for row in _rows(work, args):
+    for row in given:
         chat = row["prompt"] if work.turns > 1 else [{"role": "user", "content": row["prompt"].replace("<image>", "")}]
         rows.append({"prompt": chat})
         rows[-1] |= {"completion": [{"role": "assistant", "content": row["completion"]}]} if work.sft else {}
@@ -288,9 +293,34 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     return work.prompts * products / (size**3 / best)
 
 
+def _products_of_a_token(rows: int) -> float:
+    """Seconds that SmolLM2-135M's matrix products take in one decode step, joined and packed as the engine has them."""
+    import torch
+
+    from lora_grpo.layers import matmul
+
+    width, inner, keys = _SMOL["hidden_size"], _SMOL["intermediate_size"], 3 * _SMOL["head_dim"]
+    shapes = [(width + 2 * keys, width), (width, width), (2 * inner, width), (width, inner)] * 30
+    shapes.append((_SMOL["vocab_size"], width))
+    pairs = [(torch.randn(rows, shape[1]), matmul.packed(torch.randn(shape))) for shape in shapes]
+    times = []
+    for _ in range(64):
+        began = time.perf_counter()
+        for x, weight in pairs:
+            matmul.linear(x, weight)
+        times.append(time.perf_counter() - began)
+    return median(times)
+
+
 def _measure(side: str, name: str, args: argparse.Namespace, **more: Any) -> dict[str, Any]:
+    """`side` is "ours", "trl", or "beside" for the commit that --beside names."""
     with tempfile.TemporaryDirectory() as folder:
-        job = json.dumps(vars(args) | {"side": side, "works": [name], "folder": folder, "pin": False} | more)
+        work = replace(_WORKS[name], **more.pop("change", {}))
+        Path(folder, "work").write_bytes(pickle.dumps((vars(work), _rows(work, args))))
+        if side == "beside":
+            files = subprocess.run(["git", "archive", args.beside], cwd=_ROOT, stdout=subprocess.PIPE, check=True)
+            subprocess.run(["tar", "-x", "-C", folder], input=files.stdout, check=True)
+        job = json.dumps(vars(args) | {"side": side, "folder": folder, "pin": False} | more)
         child = subprocess.run([sys.executable, __file__, "--job", job], capture_output=True, text=True)
         if child.returncode:
             sys.exit(f"{side} failed on {name}:\n{child.stderr[-4000:]}")
@@ -319,8 +349,12 @@ def _do_job(args: argparse.Namespace) -> None:
         _pin_to_cores()
     if args.side == "trl" and args.trl_warmup is not None:
         args.warmup = args.trl_warmup
-    work, folder = replace(_WORKS[args.works[0]], **getattr(args, "change", {})), Path(args.folder)
-    result = (_ours if args.side == "ours" else _trl)(work, args, folder)
+    if args.side == "beside":
+        sys.path[sys.path.index(str(_ROOT))] = args.folder
+    folder = Path(args.folder)
+    fields, rows = pickle.loads((folder / "work").read_bytes())
+    work = _Work(**fields)
+    result = (_trl if args.side == "trl" else _ours)(work, rows, args, folder)
     import torch
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -333,17 +367,18 @@ def _do_job(args: argparse.Namespace) -> None:
 
 
 def _compare(name: str, args: argparse.Namespace) -> None:
-    work = _WORKS[name]
+    work, sides = _WORKS[name], ("ours", "beside" if args.beside else "trl")
+    other = args.beside or "TRL"
     with tempfile.TemporaryDirectory() as folder:
         change = {"model": _random_model(work.model, Path(folder))} if work.model in _RANDOM else {}
-        runs = [[_measure(side, name, args, change=change) for side in ("ours", "trl")] for _ in range(args.runs)]
+        runs = [[_measure(side, name, args, change=change) for side in sides] for _ in range(args.runs)]
     ours, theirs = (_medians(results) for results in zip(*runs, strict=True))
     if ours["trained"] != theirs["trained"]:
-        sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and TRL {theirs['trained']:,}")
+        sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and {other} {theirs['trained']:,}")
     if not work.natural and ours["reply"] != theirs["reply"]:
-        sys.exit(f"{name}: our replies had {ours['reply']:.0f} tokens, and TRL's {theirs['reply']:.0f}")
+        sys.exit(f"{name}: our replies had {ours['reply']:.0f} tokens, and {other}'s {theirs['reply']:.0f}")
     print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
-    for side, result, each in zip(("lora-grpo", "TRL"), (ours, theirs), zip(*runs, strict=True), strict=True):
+    for side, result, each in zip(("lora-grpo", other), (ours, theirs), zip(*runs, strict=True), strict=True):
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
         turns = f" in {result['turns']:.1f} turns" if work.turns > 1 else ""
         print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply{turns}")
@@ -353,13 +388,29 @@ def _compare(name: str, args: argparse.Namespace) -> None:
     print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory", flush=True)
     if limit := ours.get("limit"):
         print(f"  the matrix products alone ({limit:.1f} s) would allow {theirs['seconds'] / limit:.1f} times")
-    if name == "few_shot":
+    if name == "few_shot" and not args.beside:
         bare = _measure("ours", name, args, change={"examples": 0})
         print(f"  {ours['seconds'] / bare['seconds']:.2f} times as long as without the worked problems")
 
 
 def _medians(results: Sequence[dict[str, Any]]) -> dict[str, float]:
     return {key: median(result[key] for result in results) for key in results[0] if key != "steps"}
+
+
+def _decoding(args: argparse.Namespace) -> None:
+    """8 replies of 256 tokens on one CPU core, beside their matrix products."""
+    import torch
+
+    torch.set_num_threads(1)
+    with patch.dict(os.environ, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""):
+        for side in ("ours", "beside") if args.beside else ("ours",):
+            before = _products_of_a_token(8)
+            (step,) = _measure(side, "gsm8k", args, change={"prompts": 1, "tokens": 256}, warmup=0, steps=1)["steps"]
+            token, products = step["time/rollout"] / 256, fmean([before, _products_of_a_token(8)])
+            print(
+                f"decoding, {args.beside if side == 'beside' else 'lora-grpo'}: {1000 * token:.1f} ms a token, "
+                f"{products / token:.0%} of the rate of its products alone ({1000 * products:.1f} ms)"
+            )
 
 
 def _scaling(args: argparse.Namespace) -> None:
@@ -372,7 +423,6 @@ def _scaling(args: argparse.Namespace) -> None:
 def _planning(args: argparse.Namespace) -> None:
     """One rank's time to plan 1,024 prompts with 16 replies of up to 2,048 tokens."""
     from types import SimpleNamespace
-    from unittest.mock import patch
 
     import packing
     from lora_grpo.records import Group, Prompt, Reply
@@ -414,12 +464,13 @@ def _overlap(args: argparse.Namespace) -> None:
 
 
 def _main() -> None:
-    others = {"scaling": _scaling, "planning": _planning, "overlap": _overlap}
+    others = {"decoding": _decoding, "scaling": _scaling, "planning": _planning, "overlap": _overlap}
     names = [*_WORKS, *others]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="Hub name or folder")
     parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
+    parser.add_argument("--beside", metavar="COMMIT", help="compare with this commit of the recipe, and not with TRL")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--trl_warmup", type=int, help="TRL's, if it is to have another number")

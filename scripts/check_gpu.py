@@ -21,7 +21,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--all", action="store_true", help="add the slow checks, such as each family in SGLang")
     parser.add_argument("--only", nargs="+", metavar="PATTERN", help="these checks, slow ones too, as in 'sglang/*'")
-    parser.add_argument("--profile", action="store_true", help="in place of the checks, time one training pass")
+    parser.add_argument("--profile", action="store_true", help="in place of the checks, time training and sampling")
     parser.add_argument("--report", type=Path, default=Path("runs/check_gpu.txt"), help="default: %(default)s")
     return parser.parse_args()
 
@@ -36,14 +36,17 @@ def main() -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     # These import torch, which must find the variables above.
-    from gpu_checks import checks, machine, profile, runner
+    from gpu_checks import checks, machine, profile, runner, sampling
     from gpu_checks.report import Report
 
-    chosen = [check for check in checks.every(args.device) if args.all or args.only or not check.slow]
-    if args.only:
-        chosen = [check for check in chosen if any(fnmatchcase(check.name, pattern) for pattern in args.only)]
-    if not chosen:
-        sys.exit(f"error: --only matches none of {', '.join(check.name for check in checks.every(args.device))}")
+    def is_wanted(name: str, slow: bool = False) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in args.only) if args.only else args.all or not slow
+
+    chosen = [check for check in checks.every(args.device) if is_wanted(check.name, check.slow)]
+    graphs = [name for name in sampling.GRAPHS if is_wanted(name)]
+    if not (chosen or graphs):
+        names = [*(check.name for check in checks.every(args.device)), *sampling.GRAPHS]
+        sys.exit(f"error: --only matches none of {', '.join(names)}")
 
     report = Report(args.report)
     report.say(machine.description())
@@ -52,8 +55,10 @@ def main() -> int:
             report.failed("gpu", reason)
         elif args.profile:
             profile.run(Path(folder), report)
+            sampling.profile(Path(folder), report)
         else:
             runner.run(chosen, Path(folder), report)
+            sampling.check_graphs(graphs, Path(folder), report)
     return report.finish()
 
 

@@ -31,6 +31,7 @@ def test_every_check_passes_on_a_cpu(tmp_path):
     status, checks = check_gpu(tmp_path, "--device", "cpu")
     assert status == 0 and {verdict for verdict, _ in checks.values()} == {"ok"}, report(tmp_path)
     assert {"vision/bf16", "two_ranks/resume", "episodes", "gemma4/fp32", "sglang/sleep/merged"} <= set(checks)
+    assert "graphs/4bit" in checks
 
 
 BROKEN = """
@@ -63,6 +64,8 @@ def test_a_wrong_gradient_a_crash_and_the_plain_path_fail_and_the_rest_goes_on(t
 
 def test_the_profile_times_ours_beside_plain_peft(tmp_path):
     status, checks = check_gpu(tmp_path, "--device", "cpu", "--profile")
-    assert status == 0 and len(checks) == 2, report(tmp_path)
-    for _, text in checks.values():
-        assert re.fullmatch(r"[\d,]+ tokens/s, peak [\d.]+ GB, \d+% of the matmul rate", text)
+    assert status == 0 and len(checks) == 4, report(tmp_path)
+    for name in ("profile/lora-grpo", "profile/plain-peft"):
+        assert re.fullmatch(r"[\d,]+ tokens/s, peak [\d.]+ GB, \d+% of the matmul rate", checks[name][1])
+    figures = r"[\d,]+ tokens/s, [\d.]+ times generate's [\d,]+, and \d+% of the [\d,]+ that the bandwidth allows"
+    assert re.match(figures, checks["profile/sampling/8"][1])

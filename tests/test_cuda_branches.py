@@ -73,7 +73,8 @@ def moved(model, device):
     for module in model.modules():
         for name, weight in module._parameters.items():
             if weight is not None:
-                data = torch.empty(weight.shape, dtype=model.config.dtype, device=device)
+                dtype = model.config.dtype if weight.is_floating_point() else weight.dtype
+                data = torch.empty(weight.shape, dtype=dtype, device=device)
                 module._parameters[name] = torch.nn.Parameter(data, weight.requires_grad)
         for name, buffer in module._buffers.items():
             module._buffers[name] = torch.empty(buffer.shape, dtype=buffer.dtype, device=device)

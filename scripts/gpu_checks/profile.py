@@ -149,7 +149,7 @@ def _measure(prepare: Callable[..., Callable[[], Any]], work: Work, base: Any, o
         gc.collect()
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        seconds = _best_seconds(train)
+        seconds = best_seconds(train)
     if torch.cuda.is_available():
         return seconds, torch.cuda.max_memory_allocated()
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -159,10 +159,10 @@ def _matmul_rate(dtype: torch.dtype) -> float:
     """Operations a second."""
     side = 8192 if torch.cuda.is_available() else 1024
     square = torch.randn(side, side, dtype=dtype, device=ranks.device())
-    return 2 * side**3 / _best_seconds(lambda: square @ square)
+    return 2 * side**3 / best_seconds(lambda: square @ square)
 
 
-def _best_seconds(work: Callable[[], Any]) -> float:
+def best_seconds(work: Callable[[], Any]) -> float:
     times = []
     for _ in range(1 + _TIMED_PASSES):
         began = time.perf_counter()

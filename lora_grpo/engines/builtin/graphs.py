@@ -4,6 +4,7 @@ The first step of a shape runs plainly, which also loads its kernels, and is the
 so whoever frees or replaces a tensor that a step reads must drop the step.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,15 +28,19 @@ class Graphs:
         if not self.enabled:
             step()
         elif step not in self._replays:
-            step()
-            try:
-                self._replays[step] = self._capture(step)
-            except RuntimeError as error:  # as from a layer that reads a value back to the host
-                self._give_up(f"a step cannot be captured ({first_line(error)})")
+            self._begin(step)
         elif self.proved:
             self._replays[step]()
         else:
             self._prove(step)
+
+    def _begin(self, step: Step) -> None:
+        if _waits_for_device(step):  # a capture would fail, and that can leave torch's random numbers unusable
+            return self._give_up("this model's layers read values back to the host")
+        try:
+            self._replays[step] = self._capture(step)
+        except RuntimeError as error:
+            self._give_up(f"a step cannot be captured ({first_line(error)})")
 
     def _capture(self, step: Step) -> Callable[[], None]:
         """This records the step, and runs none of it.
@@ -71,3 +76,15 @@ class Graphs:
         self.enabled = False
         self._replays.clear()
         notice(f"The built-in engine samples without CUDA graphs, and so more slowly: {why}.")
+
+
+def _waits_for_device(step: Step) -> bool:
+    """Run the step, and say whether the host had to wait in it."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught)

@@ -23,6 +23,10 @@ _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
 _KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works, and with it the graphs
 
 
+def _kept_bytes(device: torch.device) -> float:
+    return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 class Sampler:
     def __init__(self, model: Any, base: Base, graphs: Graphs, may_copy: bool, cache_bytes: int) -> None:
         self._model, self._base, self._graphs, self._may_copy = model, base, graphs, may_copy
@@ -41,16 +45,15 @@ class Sampler:
             return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, n, n).run()
 
         device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
-        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
         a_row = self._bytes_a_row(requests, sampling)
         most = max(n, int(self._cache_bytes / a_row))
-        wanted = even_rows(len(requests), n, min(_GPU_ROWS if card else _CPU_ROWS, most))
+        wanted = even_rows(len(requests), n, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, most))
         slots = min(most, n * len(requests)) if episodes else wanted  # a row keeps its slot while it is away
 
         batch = self._batch(slots, sampling.max_tokens)
         batch.begin(episodes)
         Decoding(batch, tokenizer, requests, sampling, wanted, slots).run()
-        if slots * a_row <= card * _KEPT_SHARE:
+        if slots * a_row <= _kept_bytes(device):
             self._kept = batch
 
     def _bytes_a_row(self, requests: Sequence[Request], sampling: Sampling) -> float:

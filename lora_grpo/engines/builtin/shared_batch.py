@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_grpo.engines.builtin import draw
+from lora_grpo.engines.builtin import draw, stores
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.prefill import Prefill
 from lora_grpo.engines.builtin.rows import Row
@@ -52,7 +52,7 @@ class SharedBatch:
     def begin(self, episodes: bool) -> None:
         """Forget the last call's tokens."""
         cannot_go_back = episodes and self.own.states  # to the end of a turn, from the tokens after it
-        self.ahead = 1 if self.device.type == "cpu" or cannot_go_back else _GPU_AHEAD
+        self.ahead = _GPU_AHEAD if stores.few_shapes(self.device) and not cannot_go_back else 1
         self._prefill = Prefill(self._model, self._base, self._head)
         self._held: dict[Row, _Held] = {}
         self._rows: Sequence[Row] = ()  # that the current step holds

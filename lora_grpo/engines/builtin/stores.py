@@ -5,7 +5,7 @@ reads it, since what was never written could hold NaN, and no mask cancels that.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -18,15 +18,20 @@ _CPU_PAGE = 32  # tokens. A CPU's memory costs nothing until a page is reached. 
 _LEAST_GPU_WIDTH = 256
 
 
+def few_shapes(device: torch.device) -> bool:
+    """A CPU pays for padding. A GPU pays for each shape's graph, and for each wait of the host."""
+    return device.type != "cpu"
+
+
 def batch_size(count: int, device: torch.device) -> int:
-    """The smallest batch that holds so many. A CPU pays for an idle row, and a GPU for each size's graph."""
-    if device.type == "cpu":
+    """The smallest batch that holds so many."""
+    if not few_shapes(device):
         return count if count <= 4 else 4 * math.ceil(count / 4)
     return 1 << (count - 1).bit_length()
 
 
 def _width(tokens: int, device: torch.device) -> int:
-    return tokens if device.type == "cpu" else max(_LEAST_GPU_WIDTH, batch_size(tokens, device))
+    return max(_LEAST_GPU_WIDTH, batch_size(tokens, device)) if few_shapes(device) else tokens
 
 
 class Own:
@@ -34,7 +39,7 @@ class Own:
 
     def __init__(self, example: Segment, slots: int, tokens: int, device: torch.device) -> None:
         self.slots, self.tokens, self.device = slots, tokens, device
-        self.page = _CPU_PAGE if device.type == "cpu" else _CPU_PAGE * math.ceil(tokens / _CPU_PAGE)
+        self.page = _CPU_PAGE * math.ceil(tokens / _CPU_PAGE) if few_shapes(device) else _CPU_PAGE
         pages = math.ceil(tokens / self.page)
         self.keys: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, dim, page]
         self.values: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, page, dim]
@@ -63,7 +68,7 @@ class Own:
             for store in (*self.keys.values(), *self.values.values()):
                 store[self.pages_in_use : pages].zero_()
             self.pages_in_use = pages
-        return pages * self.page if self.device.type == "cpu" else min(self.page, _width(tokens, self.device))
+        return min(self.page, _width(tokens, self.device)) if few_shapes(self.device) else pages * self.page
 
     def addresses(self, slots: Tensor, indices: Tensor) -> dict[int, Tensor]:
         """By layer: where these tokens of these slots have their keys and then their values, [tokens, numbers]."""
@@ -118,7 +123,7 @@ class OwnReader:
         self._tables = {  # only for `_weighted_sums`
             layer: (keys.flatten(0, -2), own.values[layer].flatten(0, -2))
             for layer, keys in own.keys.items()
-            if keys.is_cpu and keys.dtype == torch.float32
+            if not few_shapes(own.device) and keys.dtype == torch.float32
         }
 
     def scores(self, layer: int, queries: Tensor) -> Tensor:

@@ -1,0 +1,118 @@
+"""The built-in engine alone: its CUDA graphs beside its plain step, and its speed beside transformers' `generate`."""
+
+import traceback
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import lora
+from gpu_checks import inputs
+from gpu_checks.profile import RandomBase, best_seconds
+from gpu_checks.report import Report
+from lora_grpo import ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.engines.builtin.engine import BuiltinEngine
+from lora_grpo.errors import first_line
+from lora_grpo.layers import models
+from lora_grpo.records import Prompt, Reply, Request, Sampling
+from lora_grpo.run import hardware
+from options import Options
+
+GRAPHS = {  # a family, and more options
+    "graphs/fused": ("qwen3", {}),
+    "graphs/4bit": ("qwen2", {"load_in_4bit": True}),
+    "graphs/own_blocks": ("gemma2", {}),
+    "graphs/recurrent": ("qwen3_5", {}),
+    "graphs/experts": ("qwen3_moe", {}),
+}
+_MAY_WAIT = "graphs/experts"  # torch's grouped product needs no host only in bf16, and only on some cards
+_QWEN_1_5B: dict[str, Any] = dict(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28, vocab_size=151936)
+_SMALL: dict[str, Any] = dict(hidden_size=192, intermediate_size=512, num_hidden_layers=4, vocab_size=8192)
+
+
+def started(base: models.Base, model: Any, may_copy: bool = False) -> BuiltinEngine:
+    """An engine on this model's own weights."""
+    skeleton = base.skeleton()
+    engine = BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), False, may_copy, 2**32)
+    engine.load_weights(model.state_dict())
+    engine.end_update()
+    return engine
+
+
+def random_adapter(base: models.Base, rank: int, seed: int) -> Adapter:
+    skeleton, generator = base.skeleton(), torch.Generator().manual_seed(seed)
+    lora.inject(skeleton, lora.Settings(rank))
+    shapes = {name: half.shape for name, half in lora.parameters(skeleton).items()}
+    return {name: (torch.randn(shape, generator=generator) / 20).to(base.dtype) for name, shape in shapes.items()}
+
+
+def sampled(engine: BuiltinEngine, prompts: list[list[int]], sampling: Sampling) -> list[Reply]:
+    requests = [Request(Prompt(0, "", "", ids, ids, [], "", {}), seed) for seed, ids in enumerate(prompts)]
+    engine.submit(requests, sampling)
+    return [reply for request in requests for reply in request.replies.result()]
+
+
+def check_graphs(names: list[str], folder: Path, report: Report) -> None:
+    for name in names:
+        family, more = GRAPHS[name]
+        opts = Options.given(pretrain=str(inputs.model(family, folder)), **more)
+        try:
+            with hardware.tuned_for_device(opts):
+                report.ok(name, _compare(models.describe(opts), name == _MAY_WAIT))
+        except Exception as error:
+            report.failed(name, first_line(error), traceback.format_exc())
+
+
+def _compare(base: models.Base, may_wait: bool) -> str:
+    """Replies that end at different times, through a sync and a freed cache."""
+    model, prompts = base.weights(), [[*range(5 + 3 * number)] for number in range(3)]
+    sampling = Sampling(4, 40, 0.8, 0.95, base.stop_ids)
+    plain, graphed = engines = started(base, model), started(base, model)
+    plain.graphs.enabled, tokens = False, 0
+    for version in range(3):
+        for engine in engines:
+            if version == 2:
+                engine.discard(())
+            engine.load_adapter(random_adapter(base, 8, version), 2.0)
+        for wanted, found in zip(*(sampled(engine, prompts, sampling) for engine in engines), strict=True):
+            assert found.ids == wanted.ids, f"version {version}: graphs sampled other tokens than the plain step"
+            torch.testing.assert_close(found.logprobs, wanted.logprobs, rtol=0, atol=1e-3)
+            tokens += len(found.ids)
+    if graphed.graphs.enabled and graphed.graphs.proved:
+        return f"{tokens} tokens are the plain step's"
+    assert may_wait or ranks.device().type == "cpu", "the engine gave up its graphs"
+    return "no graphs here; the plain step repeats"
+
+
+def profile(folder: Path, report: Report) -> None:
+    """As a run on one card has it: one copy of the base, and a rank-64 adapter beside it. `generate` has none."""
+    on_gpu = torch.cuda.is_available()
+    sizes, prompt, tokens = (_QWEN_1_5B, 128, 256) if on_gpu else (_SMALL, 16, 16)
+    config = transformers.Qwen2Config(**sizes, num_attention_heads=12, num_key_value_heads=2, tie_word_embeddings=True)
+    opts = Options.given(pretrain=str(inputs.model("qwen2", folder)))
+    base = RandomBase(**vars(replace(models.describe(opts), config=config)))
+    model = base.weights().eval()
+    engine = started(base, model)
+    engine.load_adapter(random_adapter(base, 64, 0), 2.0)
+
+    memory = torch.ones(2**28 if on_gpu else 2**25, device=ranks.device())
+    bandwidth = memory.nbytes / best_seconds(memory.sum)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    a_token = 2 * config.num_hidden_layers * 2 * (config.hidden_size // 12) * base.dtype.itemsize
+    report.say(f"Sampling {tokens} tokens from {weights / 1e9:.2g} GB of weights, read at {bandwidth / 1e9:.0f} GB/s.")
+    for rows in (8, 64):
+        ids = torch.randint(config.vocab_size, (rows // 8, prompt))
+        given = dict(do_sample=True, top_k=0, max_new_tokens=tokens, min_new_tokens=tokens, num_return_sequences=8)
+        with hardware.tuned_for_device(opts):
+            ours = rows * tokens / best_seconds(partial(sampled, engine, ids.tolist(), Sampling(8, tokens)))
+        theirs = rows * tokens / best_seconds(partial(model.generate, ids.to(ranks.device()), **given))
+        limit = rows * bandwidth / (weights + a_token * (ids.numel() + rows * tokens / 2))
+        report.ok(
+            f"profile/sampling/{rows}",
+            f"{ours:,.0f} tokens/s, {ours / theirs:.1f} times generate's {theirs:,.0f}, and {ours / limit:.0%} of the "
+            f"{limit:,.0f} that the bandwidth allows; {'with' if engine.graphs.proved else 'no'} graphs",
+        )
