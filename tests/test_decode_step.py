@@ -173,9 +173,8 @@ def test_episodes_come_back_to_their_cache_past_tokens_that_were_thrown_away(mod
 
 
 def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures, monkeypatch):
-    more = (
-        f"--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40 --stop {' '.join(STOPS)}"
-    )
+    more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
+    more += f" --stop {' '.join(STOPS)}"
     ahead = replies(run(llama, tmp_path / "ahead", more), 1)
     monkeypatch.setattr(sampler, "_CPU_ROWS", 6)
     refilled = replies(run(llama, tmp_path / "refilled", more), 1)
