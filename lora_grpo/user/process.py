@@ -66,6 +66,7 @@ class Process:
         self._calls: dict[int, _Call] = {}  # those that were given up too, until they end
         self._numbers = itertools.count(1)
         self._has_beaten = False
+        self._stops = 0  # that the host has carried out
         # A process group of their own, since Ctrl-C would otherwise pass for a failed call.
         self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD, folder], stdin=subprocess.PIPE, process_group=0)
         self._socket, theirs = socket.socketpair()
@@ -127,6 +128,7 @@ class Process:
                     call.thread, call.clock, call.used = value, time.monotonic(), 0.0
                 elif call and news == "stopping":
                     call.line.set_result(value)
+                    self._stops += 1
                 elif call:
                     del self._calls[number]
                     if not call.is_overdue:
@@ -181,7 +183,10 @@ class Process:
 
     async def _give_up(self, number: int, call: _Call) -> None:
         self._writer.write(host.framed((number, "stop", None)))
-        await asyncio.wait([call.line], timeout=_PATIENCE_SECONDS)
+        stops = None
+        while stops != self._stops and not call.line.done():  # among many busy threads, each stop takes a while
+            stops = self._stops
+            await asyncio.wait([call.line], timeout=_PATIENCE_SECONDS)
         if call.line.done():
             line = call.line.result()
             await asyncio.sleep(_TICK_SECONDS)  # in which it may end
