@@ -51,6 +51,8 @@ def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[
 
 def _whiten(replies: Sequence[Reply]) -> None:
     """REINFORCE++ (Hu et al. 2025): mean 0 and deviation 1 over all tokens of the step."""
+    if not replies:  # a small step may lose them all
+        return
     values, lengths = torch.tensor([(one.advantage, one.episode_length) for one in replies], dtype=torch.float64).T
     centred = values - (values * lengths).sum() / lengths.sum()
     deviation = ((centred.square() * lengths).sum() / lengths.sum()).sqrt()
