@@ -8,8 +8,9 @@ import re
 import sys
 from typing import Any
 
-from openai import OpenAI
+from openai import DefaultHttpxClient, OpenAI
 
+HTTP = DefaultHttpxClient()  # one for all episodes, since each new one loads the certificates again
 CALCULATOR: Any = {
     "type": "function",
     "function": {
@@ -30,16 +31,16 @@ def calculator(expression: object) -> str:
 
 
 def solve(messages: list[Any], base_url: str | None = None, api_key: str | None = None) -> str:
-    with OpenAI(base_url=base_url, api_key=api_key) as client:
-        for _ in range(2):
-            completion = client.chat.completions.create(model="policy", messages=messages, tools=[CALCULATOR])
-            message: Any = completion.choices[0].message
-            if not message.tool_calls:
-                break
-            messages.append(message)
-            for call in message.tool_calls:
-                result = calculator(json.loads(call.function.arguments).get("expression"))
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    client = OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
+    for _ in range(2):
+        completion = client.chat.completions.create(model="policy", messages=messages, tools=[CALCULATOR])
+        message: Any = completion.choices[0].message
+        if not message.tool_calls:
+            break
+        messages.append(message)
+        for call in message.tool_calls:
+            result = calculator(json.loads(call.function.arguments).get("expression"))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return message.content or ""
 
 
