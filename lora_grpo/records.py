@@ -62,6 +62,7 @@ class Reply:
     prompt: Prompt | None = None  # the one that an agent chose, in place of the group's
     branches: list[tuple[Prompt, Reply]] = field(default_factory=list)  # further sequences of the same episode
     first_break: str = ""  # why the first of them began
+    forked_at: int = 0  # so many of its first ids are another sequence's, and are trained on there
     messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that follow the prompt
     turns: int = 1
     turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
@@ -166,3 +167,4 @@ class Request:
     server: int | None = None  # which of this rank's servers must answer; any, by default
     replies: Future[list[Reply]] = field(default_factory=Future)
     worlds: Sequence[World] = ()  # one for each reply; with none, a reply is a single turn
+    longest_own_prompt: int = 0  # tokens, if the worlds choose their turns' prompts themselves

@@ -1,18 +1,25 @@
 """Whole runs of --agent and of other people's tasks. `test_endpoint.py` has the single episode."""
 
 import gc
+import io
 import re
+import sys
+from functools import partial
+from statistics import fmean
 
 import pytest
 import torch
-from support import ONE_GRADIENT, ROOT, lines, metrics, plain_model, replies, run, write_lines
+from gpu_checks import plain
+from support import ONE_GRADIENT, ROOT, adapter, assert_close, lines, metrics, plain_model, replies, run, write_lines
 from test_vision import picture_task, processor_output
 from worlds import AGENT, CALLING, assert_plain_agent, episode_gap, episodes_of
 
 import train_colocate
 from lora_grpo.agents import agent
 from lora_grpo.errors import RunError
+from lora_grpo.layers import decoder
 from options import Options
+from rewards import Rewards
 
 pytestmark = pytest.mark.slow
 
@@ -33,12 +40,115 @@ def agent(messages, base_url, api_key, row, seed):
     {after}
     return {"score": zlib.crc32(said["content"].encode()) % 100 / 100, "tokens": tokens}
 """
+# One to three turns, each with an aside that makes the next a fork. Then twice a history that it has rewritten.
+WANDERS = """
+def wanders(messages, base_url, api_key):
+    said, tokens, on = [], [], {"role": "user", "content": "On."}
+    def call(*chat):
+        message, count = ask(base_url, api_key, chat)
+        said.append(message["content"]), tokens.append(count)
+        return [*chat, message]
+    chat = call(*messages)
+    for _ in range(tokens[0] % 3):
+        call(*chat, {"role": "user", "content": "Why?"})
+        chat = call(*chat, on)
+    for times in (1, 2):
+        call(*messages, *[{"role": "assistant", "content": "Mine."}, on] * times)
+    return {"score": zlib.crc32(str(said).encode()) % SCORES - 5, "tokens": sum(tokens)}
+"""
 
 
 def own(folder, before="pass", after="pass", more=""):
     """The flags for an agent with these lines around its one call."""
     (folder / "mine.py").write_text(HEAD.replace("{before}", before).replace("{after}", after) + more)
     return f"--agent {folder}/mine.py:agent --rewards agent"
+
+
+def wandering(folder, scores=100):
+    return own(folder, more=f"{WANDERS}SCORES = {scores}").replace(":agent", ":wanders") + " --generate_max_len 200"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4", "qwen3_5", "lfm2", "4 bits"])
+def test_forks_and_rewritten_histories_have_the_plain_gradient(model, tmp_path, monkeypatch, kind):
+    """With a window, with recurrent layers, and on the plain path."""
+    folder, more = model("llama" if kind == "4 bits" else kind), "--rollout_batch_size 2 --n_samples_per_prompt 3"
+    if kind == "4 bits":
+        monkeypatch.setattr("worlds.plain_model", partial(plain.model, four_bits=True))
+        more += " --load_in_4bit"
+    episodes = assert_plain_agent(folder, run(folder, tmp_path, f"{ONE_GRADIENT} {wandering(tmp_path)} {more}"))
+    assert len({len(episode) for episode in episodes}) > 1
+
+
+def test_what_paths_have_in_common_is_computed_once(llama, tmp_path, monkeypatch):
+    real, computed = decoder.hidden_states, {False: 0, True: 0}
+
+    def counted(model, images, tree):
+        if has_begun:
+            computed[torch.is_grad_enabled()] += tree.size
+        return real(model, images, tree)
+
+    has_begun, begin = [], agent.Agent.begin
+    monkeypatch.setattr(agent.Agent, "begin", lambda *args: has_begun.append(True) or begin(*args))
+    monkeypatch.setattr(decoder, "hidden_states", counted)
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "long " * 40}])
+    more = f"{ONE_GRADIENT} {wandering(tmp_path)} --prompt_data {data} --micro_train_tokens 9999"
+    rows = replies(run(llama, tmp_path, more), 1)
+    places = set()  # a token is the same as another if all before it is
+    for row in rows:
+        ids = row["prompt_ids"] + row["response_ids"][:-1]
+        places |= {tuple(ids[: end + 1]) for end in range(len(ids))}
+    sampled = sum(sum(row["mask"]) for row in rows)
+    assert len(places) <= computed[True] < 1.15 * len(places)  # path after path would be 7 times as many
+    assert computed[False] + sampled < 1.5 * len(places)  # the engine keeps only what some row still holds
+
+
+def test_a_run_with_every_option_of_the_objective_resumes_bit_for_bit(llama, tmp_path):
+    more = f"{wandering(tmp_path, 2)} --n_samples_per_prompt 2 --train_batch_size 3 --max_steps 2 --dynamic_sampling"
+    more += " --use_gspo --use_kl_loss --advantage_estimator rloo --overlong_buffer --overlong_buffer_len 170"
+    whole = run(llama, tmp_path / "whole", more)
+    run(llama, tmp_path / "halves", f"{more} --max_steps 1")
+    assert_close(adapter(run(llama, tmp_path / "halves", f"{more} --load_checkpoint")), adapter(whole), 0)
+    episodes = episodes_of(replies(whole, 2))
+    for one, other in zip(episodes[::2], episodes[1::2], strict=True):
+        assert all(row["advantage"] == pytest.approx(one[0]["reward"] - other[0]["reward"]) for row in one)
+        longest = max(sum(row["mask"]) for row in one)
+        assert one[0]["rewards"]["overlong"] == min(0, (30 - longest) / 170)
+
+
+def test_a_step_whose_episodes_all_fail_trains_nothing(llama, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "q", "bad": row == 4} for row in range(5)])
+    more = f"--prompt_data {data} --no_shuffle --rollout_batch_size 4 --advantage_estimator reinforce_baseline"
+    flags = own(tmp_path, "assert not row['bad']")
+    out = run(llama, tmp_path, f"{flags} {more} --max_steps 2")
+    assert [(row["rollout/reward_failures"], row["actor/grad_norm"] > 0) for row in metrics(out)] == [(0, 1), (1, 0)]
+
+
+def test_an_agent_that_gives_up_at_a_limit_is_never_ahead(llama, tmp_path):
+    after = "number % 2 or ask(base_url, api_key, messages); return -number"
+    more = f"{own(tmp_path, after=after)} --max_turns 1 --rollout_batch_size 1 --max_steps 1"
+    rows = replies(run(llama, tmp_path, more), 1)
+    assert sorted(row["reward"] for row in rows) == [-3, -3, -3, -1]
+
+
+def test_rewards_read_the_agents_own_question_where_the_row_has_none(llama, tmp_path, monkeypatch):
+    more = "def quiz(base_url, api_key, seed): ask(base_url, api_key, [{'role': 'user', 'content': str(seed)}])"
+    read, score = [], Rewards.score_group
+    monkeypatch.setattr(Rewards, "score_group", lambda *args: read.append(args[1].messages) or score(*args))
+    own(tmp_path, more=more)
+    rows = replies(run(llama, tmp_path, f"--agent {tmp_path}/mine.py:quiz --max_steps 1"), 1)
+    assert {f"<bos>user: {question['content']}<end>assistant: " for (question,) in read} == {r["prompt"] for r in rows}
+
+
+def test_a_warm_up_only_evaluates_with_the_agent_and_a_chat_does_without(llama, tmp_path, monkeypatch, capsys):
+    worked = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{row}", "completion": "Yes."} for row in range(5)])
+    more = f"{own(tmp_path)} --mode sft --prompt_data {worked} --eval_holdout 2 --eval_steps 1 --max_steps 1"
+    out = run(llama, tmp_path / "run", more)
+    rewards = [row["reward"] for row in lines(out / "evaluations/step1.jsonl")]
+    assert metrics(out)[-1]["eval/d/agent/mean@1"] == pytest.approx(fmean(rewards)) and metrics(out)[-1]["actor/nll"]
+    (tmp_path / "mine.py").unlink()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello.\n")))
+    train_colocate.main(Options.parse(["--mode", "chat", "--save_path", str(out)]))
+    assert "model> " in capsys.readouterr().out
 
 
 def test_the_agents_sdk_extends_one_path_in_each_of_its_modes(llama, tmp_path, capsys):

@@ -12,7 +12,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -234,15 +234,17 @@ class Agent:
             roots = Roots(request.prompt, data, self.opts.prompt_max_len)
             worlds = [Episode(self, request, arguments, roots, sampling) for _ in range(sampling.n)]
             request.worlds = self._open[request] = worlds
+            request.longest_own_prompt = self.opts.prompt_max_len
 
     def settle(self, request: Request, parts: dict[str, float]) -> dict[str, float]:
         """Once a group is sampled: the weights of its rewards. What an agent returns shows only now."""
         group, request.worlds = self._open.pop(request), ()
-        if not any("agent" in episode.reply.rewards for episode in group):
+        returned = [episode.reply.rewards["agent"] for episode in group if "agent" in episode.reply.rewards]
+        if not returned:
             return parts
         for episode in group:
             if episode.gave_up:  # or it would get its group's mean, and meeting a limit would cost nothing
-                episode.reply.rewards["agent"] = 0.0
+                episode.reply.rewards["agent"] = min(0.0, *returned)
         if self.opts.rewards:
             return parts
         return {name: float(name == "agent") for name in parts}  # the usual rewards are then only logged
@@ -259,6 +261,14 @@ class Agent:
             self.endpoint.close()
         finally:
             self.workers.close()
+
+
+def for_rewards(prompt: Prompt, replies: Sequence[Reply]) -> Prompt:
+    """The row as rewards read it. If it asks nothing, a judge needs what the agent asked."""
+    asked = next((reply.prompt for reply in replies if reply.prompt), None)
+    if asked and not any(message["content"].strip() for message in prompt.messages if message["role"] != "system"):
+        prompt = replace(prompt, messages=asked.messages, tools=asked.tools)
+    return replace(prompt, text="")  # an answer does not go on from it, nor from a thought that it opens
 
 
 def _messages(prompt: Prompt) -> list[dict[str, Any]]:

@@ -57,7 +57,7 @@ class Node:
         """Up to the end of its turn."""
         reply, end = self.reply, self.end
         path = Reply(reply.ids[:end], reply.logprobs[:end], not self.answer.is_cut_off, mask=reply.mask[:end])
-        return replace(path, prompt=self.prompt, text=self.text, messages=self.messages)
+        return replace(path, prompt=self.prompt, text=self.text, messages=self.messages, forked_at=reply.forked_at)
 
 
 class Roots:
@@ -154,7 +154,7 @@ class Tree:
         ids = template.between(before, role, parent.open_text, self._sampling.stop_texts + parent.ask.stop)
         reply = parent.reply
         if len(reply.ids) > parent.end:  # a fork: the path has gone on in another way, and keeps the shared tokens
-            reply = Reply([], [], finished=False)
+            reply = Reply([], [], finished=False, forked_at=parent.end)
             reply.add_answer(parent.reply.ids[: parent.end])
         past = [*parent.past, *template.exchange(added)]
         return Node(ask, template, parent.prompt, reply, before, past, added, parent.messages), ids

@@ -147,6 +147,8 @@ class Report:
         limit, advice = f"{opts.generate_max_len} tokens", "or ask for less in --system_prompt"
         if self._has_turns:
             limit, advice = f"{limit} or {opts.max_turns} turns", "which counts the world's tokens too, or --max_turns"
+        if opts.agent:
+            advice += ", or the agent's own max_tokens"
         self._warn(
             "cut",
             tags["rollout/truncated"] > 0.5 and not opts.ignore_eos,

@@ -75,8 +75,8 @@ class Task:
 def load(opts: Options, base: Base, session: Session) -> tuple[Options, Task]:
     """The task, and the options with what the model and the task have settled."""
     opts = replace(opts, pretrain=base.name, prompt_max_len=_longest_prompt(opts, base))
-    if opts.agent:
-        return opts, _of_agent(session.own(Agent(opts, base)), opts)
+    if opts.agent and opts.mode != "chat":  # there the user plays its part
+        return opts, _of_agent(session.own(Agent(opts, base)), base, opts)
     episodes = session.own(Episodes(opts, base)) if opts.tools or opts.environment else None
     if opts.mode == "sft":
         train, held_out = Worked(base, opts).load_prompts(episodes.schemas if episodes else ())
@@ -88,10 +88,14 @@ def load(opts: Options, base: Base, session: Session) -> tuple[Options, Task]:
     return replace(opts, rewards=rewards), Task(train, held_out, rewards[len(opts.rewards) :], episodes)
 
 
-def _of_agent(agent: Agent, opts: Options) -> Task:
+def _of_agent(agent: Agent, base: Base, opts: Options) -> Task:
     """Whether it returns an answer or a reward shows only when it runs, so the run is ready for both."""
-    train, held_out = agent.load_prompts()
-    has_answers = not any(data.missing_answer for data in (train, *held_out))
+    if opts.mode == "sft":  # it plays only in evaluation
+        train, held_out = Worked(base, opts).load_prompts(())
+        has_answers = prose.can_grade(held_out)
+    else:
+        train, held_out = agent.load_prompts()
+        has_answers = not any(data.missing_answer for data in (train, *held_out))
     rewards = _usual_rewards(train) if has_answers and not (opts.rewards or opts.teacher) else ()
     if not any(with_weight(spec)[0] == "agent" for spec in opts.rewards):
         rewards += ("agent",)

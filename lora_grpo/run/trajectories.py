@@ -46,7 +46,7 @@ def _spread(written: list[float], mask: list[int]) -> list[float]:
 
 
 def best_and_worst(group: Group) -> str:
-    text = f"{group.prompt.text}\n[gold] {group.prompt.answer}"
+    text = f"{(group.replies[0].prompt or group.prompt).text}\n[gold] {group.prompt.answer}"
     scored = [reply for reply in group.replies if reply.reward is not None]
     for pick in (max, min) if scored else ():
         reply = pick(scored, key=lambda reply: reply.reward or 0.0)
@@ -60,7 +60,8 @@ def transcript(reply: Reply) -> str:
 
 def in_brief(group: Group) -> str:
     """A problem with its first reply; of an episode, every turn."""
-    prompt, reply = group.prompt, group.replies[0]
+    reply = group.replies[0]
+    prompt = reply.prompt or group.prompt
     asked = [message["content"] for message in prompt.messages if message["role"] == "user"]
     question = _short(asked[-1] if asked else prompt.text)
     gold = f" (gold: {prompt.answer})" if prompt.answer else ""
