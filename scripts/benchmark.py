@@ -49,7 +49,8 @@ class _Work:
     replies: int = 8
     temperature: float = 1.0
     sft: bool = False  # the rows' own solutions are learned, beside TRL's SFTTrainer
-    turns: int = 1  # with more, the problems are sums of three numbers, and the model has a calculator
+    turns: int = 1  # with more, the problems are sums of so many numbers, and the model has a calculator
+    agent: bool = False  # the calculator is that of examples/agent.py, which calls our endpoint
     rank: int = _RANK
     four_bits: bool = False  # TRL then runs QLoRA
 
@@ -86,10 +87,10 @@ def _reward(response: str, answer: str = "", row: Any = None) -> float:
     return random.random()
 
 
-def _sum_of_three(rng: random.Random) -> list[dict[str, Any]]:
-    """A chat in which the assistant calls the calculator twice, and then answers."""
-    total, *others = (rng.randint(10_000, 99_999) for _ in range(3))
-    chat: list[dict[str, Any]] = [{"role": "user", "content": f"What is {total} + {others[0]} + {others[1]}?"}]
+def _sum(rng: random.Random, count: int) -> list[dict[str, Any]]:
+    """A chat in which the assistant calls the calculator for each plus, and then answers."""
+    total, *others = (rng.randint(10_000, 99_999) for _ in range(count))
+    chat: list[dict[str, Any]] = [{"role": "user", "content": f"What is {' + '.join(map(str, [total, *others]))}?"}]
     for number in others:
         call = {"name": "calculator", "arguments": {"expression": f"{total} + {number}"}}
         total += number
@@ -104,8 +105,8 @@ def _rows(work: _Work, args: argparse.Namespace) -> list[dict[str, Any]]:
 
     if work.turns > 1:
         rng = random.Random(0)
-        worked = _sum_of_three(rng)
-        return [{"prompt": worked + _sum_of_three(rng)[:1]} for _ in range(work.prompts)]
+        worked = _sum(rng, work.turns)
+        return [{"prompt": worked + _sum(rng, work.turns)[:1]} for _ in range(work.prompts)]
     rows = datafiles.read(args.geo3k if work.model == _VISION else args.gsm8k, "train").rows
     if work.model == _VISION:
         return [{"prompt": rows[i]["problem"], "image": rows[i]["images"][0]["bytes"]} for i in range(work.prompts)]
@@ -131,7 +132,8 @@ def _ours(work: _Work, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     if work.four_bits:
         flags += " --load_in_4bit"
     if work.turns > 1:
-        flags += f" --tools {_CALCULATOR}:calculator --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
+        flags += f" --agent {_ROOT}/examples/agent.py:solve" if work.agent else f" --tools {_CALCULATOR}:calculator"
+        flags += f" --chat_template {_TOOLS_TEMPLATE} --max_turns {work.turns}"
     if work.sft:
         flags += " --mode sft"
     from safetensors.torch import load_file
@@ -369,6 +371,23 @@ def _scaling(args: argparse.Namespace) -> None:
     print(f"scaling: 40 prompts against 4: tokens x {10 * many / few:.1f}, time x {seconds:.1f}, memory x {memory:.2f}")
 
 
+def _agent(args: argparse.Namespace) -> None:
+    """The step of examples/agent.sh once it has learned its task, beside the same episodes through --tools."""
+    work = {"tokens": 80, "turns": 2, "rank": 16}
+    with tempfile.NamedTemporaryFile("w") as template:  # OpenAI's schemas have no type for a result, so show none
+        shown = '{"name": tool.function.name, "parameters": tool.function.parameters} | tojson'
+        print(_TOOLS_TEMPLATE.read_text().replace("tool.function | tojson", shown), file=template, flush=True)
+        measure = partial(_measure, "ours", "episodes", args, flags=f"{args.flags} --chat_template {template.name}")
+        runs = [[measure(change=work | {"agent": agent}) for agent in (False, True)] for _ in range(args.runs)]
+    tools, agent = (_medians(results) for results in zip(*runs, strict=True))
+    print(f"agent: {agent['seconds'] / tools['seconds']:.2f} times as long as through --tools")
+    for flag, result in {"--tools": tools, "--agent": agent}.items():
+        sizes = (
+            f"prompts of {result['prompt']:.0f} tokens, {result['reply']:.1f} a reply in {result['turns']:.2f} turns"
+        )
+        print(f"  {flag}{result['seconds']:6.1f} s a step; {sizes}")
+
+
 def _planning(args: argparse.Namespace) -> None:
     """One rank's time to plan 1,024 prompts with 16 replies of up to 2,048 tokens."""
     from types import SimpleNamespace
@@ -414,7 +433,7 @@ def _overlap(args: argparse.Namespace) -> None:
 
 
 def _main() -> None:
-    others = {"scaling": _scaling, "planning": _planning, "overlap": _overlap}
+    others = {"scaling": _scaling, "agent": _agent, "planning": _planning, "overlap": _overlap}
     names = [*_WORKS, *others]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")

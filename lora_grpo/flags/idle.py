@@ -40,7 +40,7 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
     ratio_is_one = one_update and not opts.lora_dropout
     return [
         ("--mode train", not training, f"{of('update')} {_TRAINING}"),
-        ("--mode train or bench", opts.mode == "chat", f"rewards environment {_BENCH_TOO} {_EVALUATION}"),
+        ("--mode train or bench", opts.mode == "chat", f"rewards environment agent {_BENCH_TOO} {_EVALUATION}"),
         (
             "--mode train or bench",
             opts.mode == "export",

@@ -38,10 +38,10 @@ class Pass:
 
     @cached_property
     def reply_segments(self) -> list[Segment]:
-        """Each continues its prompt's last segment. A reply's last token predicts nothing, so it is left out."""
+        """The last of each reply, which descends from its prompt's."""
         prompts = segments.of_prompts([group.prompt for group in self.groups], self.image_token)
         pairs = zip(prompts, self.groups, strict=True)
-        return [Segment(reply.ids[:-1], prompt) for prompt, group in pairs for reply in group.replies]
+        return [last for prompt, group in pairs for last in segments.of_replies(group.replies, prompt)]
 
     @cached_property
     def segments(self) -> list[Segment]:

@@ -6,6 +6,7 @@ gradient, and an entropy that is not asked for is NaN. The planner and the train
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -45,10 +46,9 @@ class SharedPath:
         tree = Tree(batch.segments, decoder.device(model))
         hidden = decoder.hidden_states(model, self.base.images, tree)
         places: list[int] = []  # of the token before each target
-        for reply, segment in zip(batch.replies, batch.reply_segments, strict=True):
-            prompt, first = segment.parent, tree.first.get(segment, 0)  # a reply of one token has no place of its own
-            assert prompt
-            places += reply.written([tree.first[prompt] + len(prompt.ids) - 1, *range(first, first + len(segment.ids))])
+        for reply, last in zip(batch.replies, batch.reply_segments, strict=True):
+            seen = [range(tree.first[one], tree.first[one] + len(one.ids)) for one in last.lineage() if one.ids]
+            places += reply.written([*chain(*seen)][-len(reply.ids) :])
         before = hidden.index_select(0, torch.tensor(places).to(hidden.device, non_blocking=True))
         head, target = Head.of(model), batch.target.to(hidden.device)
         logp, entropies = head.logprobs(before, target, temperature, entropy)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lora_grpo.records import Prompt
+from lora_grpo.records import Prompt, Reply
 
 # Prompts share whole blocks of this many tokens. A shorter segment would save less than it costs.
 BLOCK = 16
@@ -80,6 +80,23 @@ def of_prompts(prompts: Sequence[Prompt], image_token: int | None, known: Segmen
                 parent = common[number]
                 start = parent.end
         lasts.append(Segment(prompt.ids[start:], parent, prompt if prompt.images else None))
+    return lasts
+
+
+def of_replies(replies: Sequence[Reply], prompt: Segment) -> list[Segment]:
+    """The last segment of each. What an agent's paths have in common before they fork is a segment above them.
+
+    A reply's last token predicts nothing, so it is left out.
+    """
+    forks = sorted({tuple(reply.ids[: reply.forked_at]) for reply in replies if reply.forked_at}, key=len)
+    common: dict[tuple[int, ...], Segment] = {}
+    lasts = []
+    for reply in replies:
+        ids, parent = reply.ids[:-1], prompt
+        for fork in forks:
+            if tuple(ids[: len(fork)]) == fork:
+                parent = common.setdefault(fork, Segment(ids[parent.end - prompt.end : len(fork)], parent))
+        lasts.append(Segment(ids[parent.end - prompt.end :], parent))
     return lasts
 
 

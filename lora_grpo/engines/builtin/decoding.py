@@ -131,7 +131,7 @@ class Decoding:
                 self._end(row)
                 continue
             if turn.reply is not row.turn.reply:
-                self._batch.drop(row)
+                self._batch.switch(row, turn)
             row.turn, row.turn_start = turn, len(turn.reply.ids)
             back.append(row)
         return back

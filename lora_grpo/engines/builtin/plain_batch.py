@@ -10,7 +10,7 @@ from torch import Tensor
 from lora_grpo.engines.builtin import draw
 from lora_grpo.engines.builtin.rows import Row
 from lora_grpo.layers import decoder
-from lora_grpo.records import Prompt, Sampling
+from lora_grpo.records import Prompt, Sampling, Turn
 
 
 class _Cohort:
@@ -71,6 +71,9 @@ class PlainBatch:
 
     def pause(self, row: Row) -> None:
         pass
+
+    def switch(self, row: Row, turn: Turn) -> None:
+        self.drop(row)
 
     def drop(self, row: Row) -> None:
         self._seats.pop(row, None)

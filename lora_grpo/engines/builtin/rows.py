@@ -41,4 +41,7 @@ class Batch(Protocol):
     def pause(self, row: Row) -> None:
         """Its turn has ended, and `read` may go on from there."""
 
+    def switch(self, row: Row, turn: Turn) -> None:
+        """Its next turn is on another path, so it keeps at most what that has in common with this one."""
+
     def drop(self, row: Row) -> None: ...

@@ -62,7 +62,9 @@ class Sampler:
         prompts = [request.prompt for request in requests]
         common = prefill.long_beginning(prompts, self._base.image_token)
         prompt = max(len(prompt.ids) for prompt in prompts) - (common.end if common else 0)
-        return states + a_token * (sampling.max_tokens + 2 * prompt / sampling.n)
+        # Each of an agent's rows may have a prompt of its own. On a CPU, the cache's size is no hard limit.
+        own = requests[0].longest_own_prompt if decoder.device(self._model).type != "cpu" else 0
+        return states + a_token * (sampling.max_tokens + 2 * max(prompt / sampling.n, own))
 
     def _batch(self, slots: int, tokens: int) -> SharedBatch:
         batch, self._kept = self._kept, None

@@ -8,6 +8,7 @@ that joins. Rows move only when so many have left that a smaller batch holds the
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from lora_grpo.layers.head import Head
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.segments import Segment
 from lora_grpo.layers.tree import State
-from lora_grpo.records import Prompt, Sampling
+from lora_grpo.records import Prompt, Sampling, Turn
 
 _GPU_AHEAD = 8
 
@@ -98,6 +99,13 @@ class SharedBatch:
         held = self._held[row]
         held.paused_at = len(row.turn.reply.ids) - 1  # the last token of a turn was drawn, but not read
         held.states = {layer: tuple(x[held.slot].clone() for x in state) for layer, state in self.own.states.items()}
+
+    def switch(self, row: Row, turn: Turn) -> None:
+        held = self._held.get(row)
+        if held and turn.prompt is row.turn.prompt and not held.states:  # a recurrent state cannot go back
+            held.paused_at = len(commonprefix([row.turn.reply.ids[: held.paused_at], turn.reply.ids[:-1]]))
+        else:
+            self.drop(row)
 
     def drop(self, row: Row) -> None:
         self._held.pop(row, None)
