@@ -148,6 +148,7 @@ class Block:
             query, keys_values = heads.split_with_sizes((queries, 2 * keys), 1)
             return tree.read(layer, query, keys_values, keys, rule)
         query, key, value = heads.transpose(0, 1)[None].split((queries, keys, keys), 1)
+        key, value = key.clone(), value.clone()  # the tree keeps them, and a view would keep the queries too
         return tree.attend(layer, query, key, value, rule).reshape(len(heads), -1)
 
 
