@@ -13,54 +13,47 @@ from torch import Tensor
 import packing
 from lora_grpo.agents.worked import Worked
 from lora_grpo.data.prompts import Prompts
-from lora_grpo.layers.models import Base
 from lora_grpo.layers.passes import Pass
 from lora_grpo.records import Group
 from options import Options
 from trainer import Trainer
 
 
-class Examples:
-    """What `Rollout` is to RL. `position` is what `position()` gave in the run that this one continues."""
+def options(opts: Options) -> Options:
+    """Whatever RL's flags say, a step is one update on the plain mean over its tokens."""
+    plain: dict[str, Any] = dict(loss_agg_mode="token-mean", mask_truncated=False, use_kl_loss=False, temperature=1.0)
+    return replace(opts, train_batch_size=None, max_epochs=1, sync_interval=1, **plain)
 
-    def __init__(self, trainer: Trainer, prompts: Prompts, opts: Options, position: Any = None) -> None:
+
+def pass_loss(logp: Tensor, entropy: Tensor, batch: Pass, opts: Options) -> tuple[Tensor, dict[str, Tensor]]:
+    return -(logp * batch.weight).sum(), {"actor/nll": -logp, "actor/entropy": entropy}
+
+
+class WarmUp:
+    """All ranks call its methods together."""
+
+    def __init__(self, trainer: Trainer, prompts: Prompts, opts: Options) -> None:
         self._trainer, self._prompts, self._opts = trainer, prompts, opts
         self._worked = Worked(trainer.policy.base, opts)
-        self._order = prompts.order(opts, position["taken"] if position else 0)
 
-    def take(self, metrics: dict[str, float]) -> list[Group]:
-        """The next step's rows, the same on every rank."""
-        groups = [self._worked.group(self._prompts, row) for row in self._order.take(self._opts.rollout_batch_size)]
+    def train(self, rows: list[int], step: int, rate: float, metrics: dict[str, float]) -> list[Group]:
+        """One update on these rows. It gives them as groups, for the log."""
+        groups = [self._worked.group(self._prompts, row) for row in rows]
+        if not groups:
+            return []
         for _, reply in (sequence for group in groups for sequence in group.sequences()):
             reply.advantage, reply.token_advantages = 1.0, [1.0] * reply.length
-        if groups:
-            metrics["rollout/response_len"] = fmean(group.replies[0].episode_length for group in groups)
+        (update,) = packing.plan(groups, self._trainer.policy.base, self._opts)
+        for batch in update:
+            batch.old = batch.sampled  # or the trainer would compute it, and compare it with an engine's
+        metrics["rollout/response_len"] = fmean(group.replies[0].episode_length for group in groups)
+        metrics |= self._trainer.train([update], pass_loss, step, rate)
         return groups
 
     def nll(self, held_out: Prompts, rows: list[int]) -> list[list[float]]:
-        """The loss of each of these rows that has a worked reply. All ranks call this together."""
+        """The loss of each of these rows that has a worked reply."""
         groups = [self._worked.group(held_out, row) for row in rows if self._worked.has_reply(held_out, row)]
         if not groups:
             return []
         logp, _ = self._trainer.score(groups, 1.0, self._trainer.policy.adapter)
         return [[-own.mean().item()] for own in logp.split([group.replies[0].episode_length for group in groups])]
-
-    def position(self) -> dict[str, Any]:
-        return {"taken": self._order.position, "queued": [], "ordering": self._prompts.ordering(self._opts)}
-
-
-def for_training(opts: Options) -> Options:
-    """A step is one update, on the mean over its tokens. The temperature is for evaluation alone."""
-    plain: dict[str, Any] = dict(loss_agg_mode="token-mean", mask_truncated=False, use_kl_loss=False, temperature=1.0)
-    return replace(opts, train_batch_size=None, max_epochs=1, **plain)
-
-
-def plan(groups: list[Group], base: Base, opts: Options) -> list[packing.Update]:
-    (update,) = packing.plan(groups, base, for_training(opts))
-    for batch in update:
-        batch.old = batch.sampled  # or the trainer would compute it, and compare it with an engine's
-    return [update]
-
-
-def pass_loss(logp: Tensor, entropy: Tensor, batch: Pass, opts: Options) -> tuple[Tensor, dict[str, Tensor]]:
-    return -(logp * batch.weight).sum(), {"actor/nll": -logp, "actor/entropy": entropy}

@@ -3,8 +3,8 @@
     torchrun --nproc-per-node 8 train_colocate.py --lora_rank 64 [flags]     (--help lists them)
 
 Each step samples a group of replies for each prompt, scores them, and moves the adapter towards those that beat
-their group. `grpo_step` is that step, `train` the loop, and `start` wires its parts. `grpo.py` says where it departs
-from the paper.
+their group. `grpo_step` is that step, `loop` repeats it, and `start` wires its parts. `grpo.py` says where it departs
+from the paper. The other modes stand at the end.
 """
 
 from lora_grpo import progress
@@ -19,7 +19,7 @@ if __name__ == "__main__":  # before the slow imports, so that --help and a wron
         _options = Options.parse()
     progress.show()
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,7 +63,6 @@ class Run:
     task: tasks.Task
     rewards: Rewards
     rollout: Rollout
-    examples: sft.Examples | None
     teacher: Teacher | None
     trainer: Trainer
     sync: Sync
@@ -97,41 +96,35 @@ def grpo_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
     return groups
 
 
-def sft_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
-    assert run.examples
-    if groups := run.examples.take(metrics):  # rows, with their own replies
-        run.sync.before_training()
-        updates = sft.plan(groups, run.trainer.policy.base, run.opts)
-        metrics |= run.trainer.train(updates, sft.pass_loss, step, grpo.learning_rate(step, run.steps, run.opts))
-    return groups
-
-
 def train(opts: Options) -> Outcome:
+    if opts.mode == "sft":
+        return warm_up(opts)
     with start(opts) as run:
-        opts, saver, done = run.opts, run.saver, run.done
-        take_step = sft_step if run.examples else grpo_step
-        if opts.eval_steps and done % opts.eval_steps == 0:
-            evaluate(run, done)
-        for step in range(done + 1, run.steps + 1):
-            metrics: dict[str, float] = {}
-            with timed(metrics, "time/step"):
-                groups = take_step(run, step, metrics)
-                if not groups:
-                    break  # the prompts have run out
-                snapshot = saver.snapshot(step)
-            saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
-            done = step
-            if step == 1:
-                saver.wait()  # its line comes first
-                outlook.tell(groups, metrics, run.steps, run.rewards, opts)
-            if opts.save_steps and step % opts.save_steps == 0:
-                saver.save_periodic()
-            if opts.eval_steps and step % opts.eval_steps == 0:
-                evaluate(run, step)
+        return loop(run, grpo_step)
+
+
+def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]]) -> Outcome:
+    opts, saver, done = run.opts, run.saver, run.done
+    if opts.eval_steps and done % opts.eval_steps == 0:
         evaluate(run, done)
-        adapter = saver.save_final(done, run.evaluator.before_and_after(done))
-        run.evaluator.sum_up()
-        return Outcome(adapter, run.log.scores(done))
+    for step in range(done + 1, run.steps + 1):
+        metrics: dict[str, float] = {}
+        with timed(metrics, "time/step"):
+            groups = take_step(run, step, metrics)
+            if not groups:
+                break  # the prompts have run out
+            snapshot = saver.snapshot(step)
+        advice = outlook.of(groups, metrics, run.steps, run.rewards, opts) if step == 1 else ""
+        saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics, advice))  # once logged, no stop loses it
+        done = step
+        if opts.save_steps and step % opts.save_steps == 0:
+            saver.save_periodic()
+        if opts.eval_steps and step % opts.eval_steps == 0:
+            evaluate(run, step)
+    evaluate(run, done)
+    adapter = saver.save_final(done, run.evaluator.before_and_after(done))
+    run.evaluator.sum_up()
+    return Outcome(adapter, run.log.scores(done))
 
 
 def evaluate(run: Run, step: int) -> None:
@@ -167,6 +160,7 @@ def start(opts: Options) -> Iterator[Run]:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
+        rewards.load_weights(base.dtype)  # a reward model's, before the plan, which goes by the memory that is left
         sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
         plan = fitting.plan(opts, sizes, task, teachers_base)  # the savings that make the run fit
         opts = plan.opts
@@ -177,35 +171,27 @@ def start(opts: Options) -> Iterator[Run]:
         ranks.now_in("the loading of the weights")
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
-        rewards.load_weights(base.dtype)
         teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
-        trainer = Trainer(policy, sft.for_training(opts) if opts.mode == "sft" else opts)
+        trainer = Trainer(policy, opts)
         if resumed:
             ckpt.restore(resumed, trainer)
         done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
-        examples = sft.Examples(trainer, task.train, opts, position) if opts.mode == "sft" else None
 
         ranks.now_in("the start of the engine")
         policy.parking = Parking(policy.blocks) if opts.offload_base else None
-        samples = not examples or task.held_out  # if not, the built-in engine stands by, and never gets any weights
-        of_engine = opts if samples else replace(opts, engine_type="builtin")
-        sampler = session.own(engine.start(base, skeleton, layers, of_engine, plan.cache_bytes))
+        sampler = session.own(engine.start(base, skeleton, layers, opts, plan.cache_bytes))
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
-        if samples:
+        if opts.samples:
             probe.prove(task.probe_prompt())
             sync.publish(*ckpt.live_version(resumed, policy, opts))
 
         rewards.progress.max_steps = steps = task.steps(opts)
         rollout = Rollout(sampler, base, task.train, rewards, opts, position, task.episodes)
-        kept = (examples.position, None) if examples else (rollout.position, sync)
-        saver = ckpt.Saver(trainer, settings, opts, session.rescue, *kept)
+        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync)
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
-        evaluator.nll = examples.nll if examples else None
-        yield Run(
-            opts, done, steps, task, rewards, rollout, examples, teacher, trainer, sync, probe, saver, evaluator, log
-        )
+        yield Run(opts, done, steps, task, rewards, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
 
 
 def lora_settings(opts: Options) -> lora.Settings:
@@ -253,6 +239,20 @@ def shard(
     return overlay
 
 
+def warm_up(opts: Options) -> Outcome:
+    """The same loop on the rows' own replies. The engine gets weights only to evaluate."""
+    with start(sft.options(opts)) as run:
+        learner = sft.WarmUp(run.trainer, run.task.train, run.opts)
+        run.evaluator.nll = learner.nll
+
+        def sft_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
+            run.sync.before_training()
+            rows = run.rollout.take(run.opts.rollout_batch_size)
+            return learner.train(rows, step, grpo.learning_rate(step, run.steps, run.opts), metrics)
+
+        return loop(run, sft_step)
+
+
 def bench(opts: Options) -> None:
     """Score the base model and the run's checkpoints, or the one that --checkpoint names."""
     with start(opts) as run:
@@ -260,7 +260,8 @@ def bench(opts: Options) -> None:
         for label, step, adapter in evaluation.contestants(policy, run.opts):
             policy.load(adapter)  # a teacher's KL is measured in the trainer
             run.sync.send(policy.adapter)
-            run.log.write(step, run.evaluator.tags(run.evaluator.evaluate(step, label), step))
+            results = run.evaluator.evaluate(step, label)
+            run.log.write(step, run.evaluator.tags(results, step) | run.rollout.spent("judge/eval_"))
         run.evaluator.sum_up()
 
 
@@ -271,7 +272,7 @@ def chat(opts: Options) -> None:
 
 
 def main(opts: Options) -> None:
-    {"train": train, "sft": train, "bench": bench, "chat": chat, "export": merging.export}[opts.mode](opts)
+    {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": merging.export}[opts.mode](opts)
 
 
 if __name__ == "__main__":
