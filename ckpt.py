@@ -74,7 +74,7 @@ class Saver:
         self.wait()  # one travels at a time
         policy, moments, sync = self._trainer.policy, self._trainer.optimizer.state, self._sync
         _require_finite(policy.adapter, step)
-        version = sync.version if sync else step
+        version = sync.version if sync and self._opts.sync_interval > 1 else step  # only then may the engine lag
         parts = {"adapter": policy.adapter, "start": policy.start or {}}
         parts["engine"] = sync.adapters[version] if sync and version != step else {}
         for kind in _MOMENTS:
@@ -142,6 +142,9 @@ class Saver:
             self._config.save_pretrained(folder)
             save_file(weights, folder / saved.WEIGHTS, {"format": "pt"})
             save_file(tensors, folder / saved.TENSORS)
+            # Without an index, SGLang reads every safetensors file here, and takes Adam's moments for the adapter.
+            index = {"metadata": {}, "weight_map": dict.fromkeys(weights, saved.WEIGHTS)}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index))
             (folder / saved.STATE).write_text(json.dumps(snapshot.state, indent=1))
             files.write_all(folder, self._tokenizer)
             if path.name in (saved.FINAL, saved.BEST):

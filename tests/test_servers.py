@@ -125,6 +125,7 @@ def test_the_manuals_commands_serve_the_adapter_under_the_runs_template(servers,
     for name, model in (("base:sums", plain_model(llama, sums / "final_ckpt")), ("base", plain_model(llama))):
         answer = json.loads(subprocess.check_output(["sh", "-c", "curl" + request.replace("base:sums", name)]))
         wanted = model.generate(input_ids=ids, do_sample=False, max_new_tokens=20)[0, ids.shape[1] :]
+        wanted = [token for token in wanted.tolist() if token not in model.generation_config.eos_token_id]
         said.append(answer["choices"][0]["message"]["content"] or "")
         assert said[-1] == tokenizer.decode(wanted, skip_special_tokens=True)
     assert said[0] != said[1]
