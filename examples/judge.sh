@@ -9,7 +9,8 @@ if [ -z "${JUDGE_URL:-}" ]; then
   JUDGE_URL=http://127.0.0.1:${PORT:=30000}/v1
   mkdir -p runs
   PYTHONPATH=$ROOT python3 -m sglang_cpu --model-path "${JUDGE:-HuggingFaceTB/SmolLM2-360M-Instruct}" --port "$PORT" \
-    --dtype float32 --grammar-backend xgrammar --max-total-tokens 8192 --context-length 640 &>runs/judge.log &
+    --dtype float32 --max-total-tokens 8192 --context-length 640 \
+    --grammar-backend xgrammar --constrained-json-disable-any-whitespace &>runs/judge.log &
   trap 'kill $!' EXIT
   echo "Starting the judge, whose log is runs/judge.log"
   until grep -q 'ready to roll' runs/judge.log; do kill -0 $! && sleep 1 || exit; done
@@ -17,5 +18,5 @@ fi
 
 (launch --standalone "$ROOT/train_colocate.py" \
   --rewards judge --judge_url "$JUDGE_URL" --judge_prompt 'The best reply gives the right number and nothing else.' \
-  --rollout_batch_size 2 --n_samples_per_prompt 4 --max_steps 2 --eval_steps 0 --save_trajectories \
+  --rollout_batch_size 2 --n_samples_per_prompt 4 --max_steps 1 --eval_steps 0 --save_trajectories \
   "$@")

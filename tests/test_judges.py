@@ -1,6 +1,7 @@
 """The rewards `judge` and `model`: the real client against a server of our own, and plain transformers."""
 
 import json
+import socket
 import threading
 import time
 from contextlib import closing
@@ -11,7 +12,9 @@ import torch
 import transformers
 from gpu_checks import tiny
 from support import metrics, replies, run
+from test_agent import own
 
+import train_colocate
 from lora_grpo import loop
 from lora_grpo.errors import RunError
 from lora_grpo.records import Prompt, Reply
@@ -152,6 +155,26 @@ def test_a_run_logs_the_calls_and_writes_the_key_nowhere(server, llama, tmp_path
     assert not any(KEY.encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
 
 
+def test_the_outlook_spends_no_call_and_bench_logs_its_own(server, llama, tmp_path, capsys):
+    more = f"--rewards judge format --judge_url {server.url} --max_steps 2 --max_samples 6"
+    out = run(llama, tmp_path, more)
+    assert len(server.calls) == 6 and "without the judge" in capsys.readouterr().out
+    train_colocate.main(Options.given(mode="bench", save_path=out, bench_latest=True, max_eval_samples=2))
+    assert [row.get("judge/calls") or row["judge/eval_calls"] for row in metrics(out)] == [3, 3, 2]
+
+
+def test_an_agent_that_makes_its_own_task_is_scored_with_its_question(server, llama, tmp_path):
+    asks = f"def asks(base_url, api_key): ask(base_url, api_key, {QUESTION})"
+    own(tmp_path, more=asks)
+    folder = reward_model(llama, tmp_path / "rm")
+    more = f"--agent {tmp_path}/mine.py:asks --rewards judge --judge_url {server.url} --reward_pretrain {folder}"
+    rows = replies(run(llama, tmp_path / "run", f"{more} --max_steps 1 --rollout_batch_size 1"), 1)
+    shown = json.loads(server.calls[0]["messages"][1]["content"])["replies"]
+    assert [reply["earlier_turns"] for reply in shown] == [QUESTION] * 4
+    chats = [[*QUESTION, {"role": "assistant", "content": row["response"]}] for row in rows]
+    assert [row["rewards"]["model"] for row in rows] == pytest.approx(plain_rewards(folder, chats), abs=1e-4)
+
+
 def test_mistakes_are_named_at_once_and_no_other_key_is_sent(server, monkeypatch):
     for url in ("", server.url.replace("//", f"//me:{KEY}@"), f"{server.url}?key={KEY}"):
         with pytest.raises(RunError, match="needs a --judge_url") as error:
@@ -159,6 +182,9 @@ def test_mistakes_are_named_at_once_and_no_other_key_is_sent(server, monkeypatch
         assert KEY not in str(error.value)
     with pytest.raises(RunError, match="cannot read --judge_prompt"):
         judged(server, judge_prompt="no_such_rubric.txt")
+    with socket.socket() as deaf, pytest.raises(RunError, match="--judge_url .* does not answer"):
+        deaf.bind(("127.0.0.1", 0))
+        scored(["a"], rewards="judge", judge_url=f"http://127.0.0.1:{deaf.getsockname()[1]}/v1", judge_model="wise")
     server.models = ["one", "two"]
     with pytest.raises(RunError, match="serves 2 models .one, two.: set --judge_model"):
         judged(server)

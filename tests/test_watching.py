@@ -143,7 +143,7 @@ def test_the_outlook_warns_of_memory_and_time_and_changes_nothing(llama, tmp_pat
     monkeypatch.setattr(outlook, "_LONG", outlook.timedelta(seconds=-1))
     told = run(llama, tmp_path / "told", "--max_steps 2 --max_samples 9")
     assert re.search(r"--gradient_checkpointing\.\n.* set --max_steps", capsys.readouterr().out)
-    monkeypatch.setattr(outlook, "tell", lambda *_: None)
+    monkeypatch.setattr(outlook, "of", lambda *_: "")
     silent = run(llama, tmp_path / "silent", "--max_steps 2 --max_samples 9")
     assert_close(adapter(told), adapter(silent), 0)
     assert replies(told, 1) == replies(silent, 1)

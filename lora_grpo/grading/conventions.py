@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lora_grpo.records import Prompt, Reply
 from lora_grpo.user import files
 from lora_grpo.user.faults import Refusal
 from lora_grpo.user.host import result_of
@@ -27,6 +28,12 @@ class Progress:
 
     global_step: int = 0  # steps that are trained
     max_steps: int = 0
+
+
+def own_question(prompt: Prompt, reply: Reply) -> list[dict[str, Any]]:
+    """The messages that an agent opened with, if its row asks nothing. A judge and a reward model need them."""
+    is_asked = any(message["role"] == "user" and message["content"] for message in prompt.messages)
+    return reply.prompt.messages if reply.prompt and not is_asked else []
 
 
 @dataclass

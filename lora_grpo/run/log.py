@@ -69,8 +69,8 @@ class Log:
         if opts.use_wandb:
             self._wandb = Wandb(self._folder, opts.saved(), resumes=first_step > 0 or not is_training)
 
-    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: Row) -> Callable[[], None]:
-        """A function that logs a finished step, from any thread. All ranks call this together."""
+    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: Row, note: str = "") -> Callable[[], None]:
+        """A function that logs a finished step and prints `note`, from any thread. All ranks call this together."""
         tokens = sum(sequence.length for group in groups for _, sequence in group.sequences())
         metrics = metrics | {"perf/tokens_per_s": tokens / metrics["time/step"], "perf/memory_gb": memory.peak_gb()}
 
@@ -80,6 +80,8 @@ class Log:
                 self.write(step, metrics)
                 self._newest.append({"step": step} | metrics)
                 notice(console.step_line(list(self._newest), steps, has_rewards=not self._opts.teacher_alone))
+                if note:
+                    notice(note)
 
         return log
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from lora_grpo import loop, ranks
-from lora_grpo.errors import RunError, notice
+from lora_grpo.errors import RunError
 from lora_grpo.records import Group, Prompt, Reply
 from lora_grpo.run import memory
 from lora_grpo.run.console import Row
@@ -31,48 +31,53 @@ class Rewards(Protocol):
     async def score_group(self, prompt: Prompt, replies: Sequence[Reply], names: Collection[str]) -> None: ...
 
 
-def tell(groups: Sequence[Group], metrics: Row, steps: int, rewards: Rewards, opts: Options) -> None:
-    """All ranks call this together."""
+def of(groups: Sequence[Group], metrics: Row, steps: int, rewards: Rewards, opts: Options) -> str:
+    """The lines, on rank 0. All ranks call this together."""
     peak = memory.peak_gb()
     if ranks.rank() > 0 or steps == 1:
-        return
+        return ""
     lines = []
     if "rollout/reward" in metrics and not opts.teacher_alone:
         lines += [_signal(metrics, opts), _empty_reply(groups, rewards, opts)]
     lines += [_memory(peak, opts), _time(metrics, steps - 1)]
-    notice("\n  ".join(["What to expect, going by this step:", *filter(None, lines)]))
+    return "\n  ".join(["What to expect, going by this step:", *filter(None, lines)])
 
 
 def _signal(metrics: Row, opts: Options) -> str:
     untied = 1 - metrics["rollout/tied_groups"]
     line = f"Rewards differ within {untied:.0%} of the groups, and only those teach."
-    if metrics["rollout/truncated"] > 0.5 and not opts.ignore_eos:
-        return f"{line} Most replies were cut off: if that lasts, raise --generate_max_len."
     if untied < _FEW:
-        return f"{line} Raise --n_samples_per_prompt or, if the task is too hard, warm up with --mode sft."
+        line += " Raise --n_samples_per_prompt or, if the task is too hard, warm up with --mode sft."
+    if metrics["rollout/truncated"] > 0.5 and not opts.ignore_eos:
+        line += "\n  Most replies were cut off: if that lasts, raise --generate_max_len."
     return line
 
 
 def _empty_reply(groups: Sequence[Group], rewards: Rewards, opts: Options) -> str:
-    """It takes a real reply's place in a group, since a judge compares, and a reward may count on the group's size."""
+    """It takes a real reply's place in a group, since a reward may count on the group's size."""
+    weights = {name: weight for name, weight in rewards.weights.items() if name != "judge"}  # whose calls cost money
     whole = [group for group in groups if not any(reply.failure for reply in group.replies)]
-    if not whole or opts.environment or "agent" in rewards.weights:  # those score an episode, and not a text
+    if not (whole and weights) or opts.environment or opts.agent:  # those score an episode, and not a text
         return ""
-    group = whole[0]
+    group = min(whole, key=lambda group: group.tied)  # one that teaches, if there is any
     empty = Reply(group.replies[0].ids[-1:], [0.0], finished=True, text=opts.reply_prefix)
     empty.messages = [{"role": "assistant", "content": empty.text}]
     others = [replace(reply, rewards={}, tracebacks={}) for reply in group.replies[1:]]
     try:
-        loop.run(rewards.score_group(group.prompt, [empty, *others], rewards.weights))
+        loop.run(rewards.score_group(group.prompt, [empty, *others], weights))
     except RunError as error:
         empty.fail(str(error))
     if empty.failure:
         return "The rewards failed on an empty reply, so such a reply would be left out of training."
-    if not rewards.weights.keys() & empty.rewards.keys():
+    if not weights.keys() & empty.rewards.keys():
         return "No reward applies to an empty reply, so it would get its group's mean."
-    score = sum(weight * empty.rewards.get(name, 0.0) for name, weight in rewards.weights.items())
-    real = fmean(reply.reward or 0.0 for reply in group.replies)
+    score = real = 0.0
+    for name, weight in weights.items():  # as in training, one that does not apply counts as the group's mean
+        mean = fmean([reply.rewards[name] for reply in group.replies if name in reply.rewards] or [0.0])
+        score, real = score + weight * empty.rewards.get(name, mean), real + weight * mean
     line = f"An empty reply would score {score:.3f} on a problem whose replies scored {real:.3f}."
+    if "judge" in rewards.weights:
+        return f"{line} That is without the judge, which was not asked."
     if score > real + 1e-9:
         return f"{line} The model may learn to say nothing: add a reward for the answer to --rewards."
     return line

@@ -20,6 +20,7 @@ from jinja2 import TemplateError
 from lora_grpo import ranks
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.grading.conventions import own_question
 from lora_grpo.records import Prompt, Reply
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class RewardModel:
                 reply.rewards["model"] = logits[row]
 
     def _tokens(self, prompt: Prompt, reply: Reply) -> tuple[int, ...]:
-        chat = [*prompt.messages, {"role": "assistant", "content": reply.text}]
+        chat = [*(own_question(prompt, reply) or prompt.messages), {"role": "assistant", "content": reply.text}]
         try:
             return tuple(self._chat.encode(self._chat.render(chat, add_generation_prompt=False)))
         except TemplateError as error:
