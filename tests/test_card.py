@@ -7,10 +7,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
 from markdown_it import MarkdownIt
-from support import REWARD, ROOT, flags, metrics, plain_model, run, write_lines
+from support import REWARD, ROOT, flags, lines, metrics, plain_logprobs, plain_model, run, write_lines
 
 import train_colocate
 from lora_grpo.layers import models
@@ -64,6 +65,11 @@ def test_a_card_has_the_scores_and_no_path_and_its_lines_load_the_model(out, lla
     assert names["messages"][0]["content"] == SYSTEM
 
 
+def test_transformers_alone_loads_the_adapter_on_its_base(out, llama):
+    found, ids = transformers.AutoModelForCausalLM.from_pretrained(out / "final_ckpt"), torch.arange(30)[None]
+    torch.testing.assert_close(found(ids).logits, plain_model(llama, out / "final_ckpt")(ids).logits)
+
+
 def test_the_users_text_stays_text(out):
     found = blocks(out / "final_ckpt")
     inline = [child for block in found for child in block.children or ()]
@@ -92,6 +98,19 @@ def test_a_vision_models_lines_load_it(model, tmp_path, monkeypatch):
     out = run(model("qwen2_5_vl"), tmp_path, "--max_steps 1 --max_samples 3")
     found, ids = loaded_as_it_says(out / "final_ckpt", model("qwen2_5_vl"), monkeypatch)["model"], torch.arange(9)[None]
     torch.testing.assert_close(found(ids).logits, plain_model(model("qwen2_5_vl"), out / "final_ckpt")(ids).logits)
+
+
+def test_a_warm_up_in_four_bits_loads_as_it_was_trained_and_claims_no_held_out_score(llama, tmp_path, monkeypatch):
+    data = write_lines(tmp_path / "rows.jsonl", [{"question": f"q{number}", "answer": number} for number in range(3)])
+    more = f"--mode sft --load_in_4bit --prompt_data {data} --eval_data {data} --eval_steps 1 --max_steps 1"
+    out = run(llama, tmp_path / "run", more)
+    export(out)
+    row = lines(out / "evaluations/step1.jsonl")[0]
+    for name in ("final_ckpt", "merged"):
+        model = loaded_as_it_says(out / name, llama, monkeypatch)["model"]
+        assert plain_logprobs(model, row).tolist() == pytest.approx(row["logprobs"], abs=1e-4)
+        text = (out / name / "README.md").read_text()
+        assert "None were saved" in text and "--mode sft\n" in text and "--n_samples_per_prompt" not in text
 
 
 def test_a_checkpoint_without_a_card_exports_with_one_and_a_users_readme_is_kept(out, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import ROOT, plain_model, run, write_lines
+from support import ROOT, flags, plain_model, replies, run, write_lines
 
 import train_colocate
 from lora_grpo.run import chatting
@@ -20,7 +20,7 @@ from options import Options
 def chat(monkeypatch, capsys):
     """Type into a chat. Gives what it prints after its help, and each answer's prompt and ids."""
 
-    def talk(typed, *flags):
+    def talk(typed, *more):
         answered, reply = [], chatting.Conversation._reply
 
         def recorded(self, prompt, seed):
@@ -30,7 +30,7 @@ def chat(monkeypatch, capsys):
         with monkeypatch.context() as patch:
             patch.setattr(chatting.Conversation, "_reply", recorded)
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode(errors="surrogateescape"))))
-            train_colocate.main(Options.parse(["--mode", "chat", *map(str, flags)]))
+            train_colocate.main(Options.parse(["--mode", "chat", *map(str, more)]))
         return capsys.readouterr().out.partition("next message\n")[2], answered
 
     return talk
@@ -82,14 +82,32 @@ def test_a_checkpoint_is_chosen_and_sampled_and_bad_input_ends_nothing(chat, tra
     assert len({tuple(reply.ids) for _, reply in sampled}) == 3 and not list(tmp_path.iterdir())
 
 
+def test_a_run_needs_neither_its_agent_nor_its_rewards_nor_a_column_of_prompts(chat, llama, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [{"system": "Be terse.", "level": 1}])
+    options = Options.parse(flags(llama, tmp_path, f"--prompt_data {data} --load_in_4bit")).saved()
+    options |= {"agent": "gone.py:play", "reward_pretrain": "gone", "rewards": ["judge", "from Python: mine"]}
+    (tmp_path / "options.json").write_text(json.dumps(options | {"judge_url": "http://127.0.0.1:0/v1"}))
+    _, [(prompt, _)] = chat("hello\n", "--save_path", tmp_path)
+    assert [message["content"] for message in prompt.messages] == ["Be terse.", "hello"]
+
+
+def test_a_warm_up_on_trajectories_chats_under_the_template(chat, trained, llama, tmp_path):
+    rows = [row | {"finished": True} for row in replies(trained, 1)]
+    data = write_lines(tmp_path / "step.jsonl", rows)
+    out = run(llama, tmp_path / "run", f"--mode sft --prompt_data {data} --max_steps 1")
+    _, [(prompt, _)] = chat("hello\n", "--save_path", out)
+    tokenizer, asked = transformers.AutoTokenizer.from_pretrained(llama), [{"role": "user", "content": "hello"}]
+    assert prompt.ids == tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+
+
 def test_tools_are_run_and_a_reply_cannot_command_the_terminal(chat, llama, tmp_path):
     (tmp_path / "t.jinja").write_text(
         "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: "
     )
     call = json.dumps({"name": "add", "arguments": {"a": 40, "b": 2}})
-    flags = ["--pretrain", llama, "--dtype", "fp32", "--tools", f"{ROOT}/tests/games.py:add", "--max_turns", 2]
-    flags += ["--chat_template", tmp_path / "t.jinja", "--reply_prefix", f"\x1b[2J<tool_call>{call}</tool_call>"]
-    printed, answered = chat("/sample\nAdd.\nAgain.\n", *flags, "--generate_max_len", 400)
+    more = ["--pretrain", llama, "--dtype", "fp32", "--tools", f"{ROOT}/tests/games.py:add", "--max_turns", 2]
+    more += ["--chat_template", tmp_path / "t.jinja", "--reply_prefix", f"\x1b[2J<tool_call>{call}</tool_call>"]
+    printed, answered = chat("/sample\nAdd.\nAgain.\n", *more, "--generate_max_len", 400)
     assert "[tool] 42" in printed and "tool: 42<end>" in answered[1][0].text
     assert "\x1b" not in printed and r"\x1b[2J" in printed
 

@@ -172,6 +172,7 @@ def assert_plain_nll(model, out, pixels=lambda reply: None):
 def test_loss_and_gradient_equal_plain_peft_whatever_the_flags_of_rl(model, family, tmp_path, monkeypatch, capsys):
     monkeypatch.delattr(BuiltinEngine, "load_weights")
     more = "--train_batch_size 2 --use_gspo --use_kl_loss --max_epochs 2 --micro_train_tokens 70 --engine_type sglang"
+    more += " --eval_steps 1 --sync_interval 2"
     data = write_lines(tmp_path / "chats.jsonl", CHATS)
     out = run(
         model(family),
@@ -182,6 +183,7 @@ def test_loss_and_gradient_equal_plain_peft_whatever_the_flags_of_rl(model, fami
     tokenizer = transformers.AutoTokenizer.from_pretrained(model(family))
     texts = {tokenizer.decode(row["prompt_ids"] + row["response_ids"]) for row in replies(out, 1)}
     assert tokenizer.apply_chat_template(CHATS[0]["messages"], tokenize=False) in texts and len(texts) == 4
+    assert not stored(out, "engine")
     assert "sync/logprob_gap" not in metrics(out)[-1] and "no effect without --mode train" in capsys.readouterr().out
 
 
@@ -228,6 +230,13 @@ def test_chats_without_short_answers_are_evaluated_by_their_loss(llama, tmp_path
     assert not any("accuracy" in tag for tag in scores)
 
 
+def test_bench_asks_for_answers_only_where_it_scores(llama, tmp_path):
+    data = write_lines(tmp_path / "prose.jsonl", [{"question": "q", "response": "It is a fine day."}])
+    flags = dict(pretrain=llama, prompt_data=data, eval_data="arithmetic", max_eval_samples=2, generate_max_len=2)
+    train_colocate.main(Options.given(mode="bench", dtype="fp32", save_path=tmp_path, **flags))
+    assert "bench/arithmetic/accuracy/mean@1" in metrics(tmp_path)[0]
+
+
 def test_a_runs_best_replies_are_learned_with_the_tokens_that_were_sampled(llama, tmp_path):
     first = run(llama, tmp_path / "rl", "--max_steps 2")
     sampled = replies(first, 1) + replies(first, 2)
@@ -246,6 +255,8 @@ def test_a_runs_best_replies_are_learned_with_the_tokens_that_were_sampled(llama
     out = run(llama, tmp_path / "sft", more)
     assert tokens(replies(out, 1)) == tokens(sampled[place] for place in (0, 3, 10, 12, 14, 15, 21))
     assert_plain_nll(llama, out)
+    with pytest.raises(RunError, match="no episode can start"):
+        groups_of("qwen2_5", str(first), eval_holdout=1, agent="mine.py:play")
     with pytest.raises(RunError, match="another tokenizer"):
         groups_of("qwen2_5", str(write_lines(tmp_path / "other.jsonl", [sampled[0] | {"prompt": "another text"}])))
     with pytest.raises(RunError, match="none of the 4 replies"):

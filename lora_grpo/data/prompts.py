@@ -23,6 +23,7 @@ from lora_grpo.data.datafiles import Table
 from lora_grpo.data.order import Order, mixed, repeated
 from lora_grpo.data.rows import Reader
 from lora_grpo.data.screening import Screened, WhyUnfit, screen, without_trained
+from lora_grpo.errors import RunError
 from lora_grpo.layers.vision import Images
 from lora_grpo.records import Prompt
 
@@ -121,6 +122,11 @@ def load(
     train, held_out = [], []
     for table in tables:
         if recorded.is_best(table):
+            if opts.eval_holdout and (opts.tools or opts.world_reads_rows):
+                raise RunError(
+                    f"--eval_holdout: no episode can start from {table.source}, whose prompts have been through a "
+                    "template. Give the problems as --eval_data."
+                )
             reader = Reader(table, Chat(tokenizer, images, rendered := recorded.as_rendered(opts)), rendered)
         else:
             reader = Reader(table, chat, opts, tools)

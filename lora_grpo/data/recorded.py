@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 _NEEDED = ("prompt", "prompt_ids", "response_ids", "reward")
 _KEPT = ("prompt", "prompt_ids", "response_ids", "mask", "response", "messages")
-_SEQUENCES = "sampled_responses"  # the column that holds an episode's rows
+SEQUENCES = "sampled_responses"  # the column that holds an episode's rows
 
 
 def files(source: str) -> list[str]:
@@ -37,7 +37,7 @@ def is_trajectories(table: Table) -> bool:
 
 def is_best(table: Table) -> bool:
     """Whether `best` made it."""
-    return isinstance(table.rows, list) and any(_SEQUENCES in row for row in table.rows[:1])
+    return isinstance(table.rows, list) and any(SEQUENCES in row for row in table.rows[:1])
 
 
 def best(source: str, steps: Iterable[Table]) -> Table:
@@ -59,7 +59,7 @@ def best(source: str, steps: Iterable[Table]) -> Table:
             if reward != tops.get(prompt):
                 tops[prompt], by_prompt[prompt] = reward, {}
             sequences = [{name: row[name] for name in _KEPT if name in row} for row in rows]
-            row = {"prompt": first["prompt"], "answer": first.get("answer"), _SEQUENCES: sequences}
+            row = {"prompt": first["prompt"], "answer": first.get("answer"), SEQUENCES: sequences}
             by_prompt[prompt].setdefault(hash(tuple(tuple(one["response_ids"]) for one in rows)), (where, row))
 
     middle = (lowest + max(tops.values(), default=0.0)) / 2
@@ -99,7 +99,7 @@ def as_rendered(opts: Options) -> Options:
 
 def sequences(prompt: Prompt) -> list[tuple[Prompt, Reply]]:
     found = []
-    for row in prompt.row[_SEQUENCES]:
+    for row in prompt.row[SEQUENCES]:
         ids, start = row["response_ids"], row["prompt_ids"]
         reply = Reply(ids, [0.0] * len(ids), True, row.get("response", ""), mask=row.get("mask", []))
         reply.messages = row.get("messages", [])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import escapes
-from lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures
+from lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures, recorded
 from lora_grpo.data.chat import IMAGE, Chat, Message, with_image_marks
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
@@ -134,6 +134,7 @@ class Reader:
         if messages.tool_schemas(cells.get(row, found.tools)):
             used.append(found.tools)
         used.append(columns.named(["data_source"], found.every))
+        used.append(columns.named([recorded.SEQUENCES], found.every))
         return list(dict.fromkeys(filter(None, used)))
 
     def stored_question(self, row: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -101,10 +102,15 @@ def name_apart(tables: Sequence[Table]) -> None:
 
 def _training_table(source: Any, opts: Options) -> Table:
     """A warm-up, and a bench of one, take the best of a run's trajectories. To RL they are rows like any other."""
-    if opts.mode != "train" and isinstance(source, str) and (steps := recorded.files(source)):
-        return recorded.best(source, (_read(file, opts.prompt_split, opts, "prompt_data") for file in steps))
-    table = _read(source, opts.prompt_split, opts, "prompt_data")
-    return recorded.best(table.source, [table]) if opts.mode == "sft" and recorded.is_trajectories(table) else table
+    steps = recorded.files(source) if opts.mode != "train" and isinstance(source, str) else []
+    tables = (_read(file, opts.prompt_split, opts, "prompt_data") for file in steps or [source])
+    first = next(tables)
+    if opts.mode == "train" or not (steps or recorded.is_trajectories(first)):
+        return first
+    if opts.mode == "chat":  # their prompts have been through a template, and what is typed has not
+        keys = (opts.input_key or "prompt", opts.label_key, *Template(opts.prompt_template).names)
+        return Table(first.name, "the chat", [{key: "..." for key in keys if key}], Path())
+    return recorded.best(source if steps else first.source, chain([first], tables))
 
 
 def _read(source: Any, split: str, opts: Options, option: str) -> Table:

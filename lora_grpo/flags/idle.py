@@ -8,10 +8,11 @@ from lora_grpo.arithmetic import ARITHMETIC
 
 _TRAINING = """rollout_batch_size n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos lora_dropout
     no_shuffle prompt_data_probs save_steps max_ckpt_num save_best load_checkpoint eval_steps sync_interval"""
-_RL = """n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos train_batch_size max_epochs eps_clip
+OF_RL = """n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos train_batch_size max_epochs eps_clip
     eps_clip_high advantage_estimator loss_agg_mode policy_loss mask_truncated entropy_coef old_from_engine use_gspo
-    use_kl_loss init_kl_coef kl_estimator sync_interval"""
+    use_kl_loss init_kl_coef kl_estimator sync_interval temperature"""
 _BENCH_TOO = "teacher micro_train_tokens micro_train_batch_size"  # a teacher scores the held-out replies
+_NOT_IN_CHAT = "rewards reward_pretrain judge_url judge_model judge_prompt environment agent"
 _EVALUATION = "eval_data eval_split eval_n_samples max_eval_samples"
 _ROWS = "input_key label_key images_key prompt_template prompt_split eval_split eval_holdout skip_bad_rows"
 
@@ -40,13 +41,13 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
     ratio_is_one = one_update and not opts.lora_dropout
     return [
         ("--mode train", not training, f"{of('update')} {_TRAINING}"),
-        ("--mode train or bench", opts.mode == "chat", f"rewards environment {_BENCH_TOO} {_EVALUATION}"),
+        ("--mode train or bench", opts.mode == "chat", f"{_NOT_IN_CHAT} {_BENCH_TOO} {_EVALUATION}"),
         (
             "--mode train or bench",
             opts.mode == "export",
             f"{of('data', 'reward', 'episodes', 'sampling', 'engine')} {_BENCH_TOO} {_EVALUATION}",
         ),
-        ("--mode train", opts.mode == "sft", _RL),
+        ("--mode train", opts.mode == "sft", OF_RL),
         ("--mode sft", opts.mode != "sft", "response_key"),
         ("--mode bench", opts.mode != "bench", "bench_latest"),
         ("--use_kl_loss", not opts.use_kl_loss, "init_kl_coef kl_estimator"),

@@ -15,6 +15,7 @@ TRAINING = ("train", "sft")  # the modes that write a run
 # A run's options that steer one launch or describe its machines are not inherited.
 _OF_ONE_LAUNCH = {"checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
 _OF_TRAINING = {"mode", "save_best", "use_wandb", "max_staleness", "enable_engine_sleep", "offload_base"}
+NOT_IN_CHAT = ("rewards", "reward_pretrain", "teacher", "environment", "agent")
 
 # A flag overrides these options of a file too, since they would contradict it.
 _DISPLACES = {
@@ -106,6 +107,10 @@ def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:
     kept = {name: value for name, value in saved.items() if name not in left_out}
     if saved.get("engine_url"):
         kept.pop("engine_type", None)
+    if mode == "chat":
+        if world := next((name for name in ("environment", "agent") if saved.get(name)), ""):
+            notice(f"The run's {world} is not started: you play its part, without its own prompts and tools.")
+        kept = {name: value for name, value in kept.items() if name not in NOT_IN_CHAT}
     if mode == "export":
         kept["dtype"] = "fp32"  # which is exact, unless --dtype asks for less
     return kept

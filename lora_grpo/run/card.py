@@ -17,7 +17,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from lora_grpo.arithmetic import ARITHMETIC
 from lora_grpo.data import sources
-from lora_grpo.flags import values
+from lora_grpo.flags import idle, values
 from lora_grpo.layers.models import Base
 from lora_grpo.run import files
 from lora_grpo.text import read_text
@@ -33,12 +33,13 @@ _TEXTS = """target_modules init_lora_weights prompt_split eval_split input_key l
     system_prompt prompt_template chat_template_kwargs reply_prefix prompt_data_probs stop""".split()  # noqa: SIM905
 _PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model prompt_data eval_data rewards tools
     environment agent system_prompt_file chat_template""".split()  # noqa: SIM905
+_SUMMARY = {"prompt_data": "Data", "environment": "Environment", "agent": "Agent", "rewards": "Rewards"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
 
 
 def facts(base: Base, opts: Options) -> Facts:
     """What the card says of a run. Checkpoints keep it, since only the run can tell a relative path from a Hub name."""
-    saved, shown = opts.saved(), {}
+    saved, shown = opts.saved(), dict[str, Any]()
     saved["prompt_data"] = sources.listed(saved["prompt_data"])
     saved["eval_data"] = [source for item in saved["eval_data"] for source in sources.listed(item)]
     for option in fields(opts):
@@ -51,16 +52,19 @@ def facts(base: Base, opts: Options) -> Facts:
             shown[name] = value
     if opts.environment and opts.prompt_data == ARITHMETIC:  # then it makes its own prompts
         del shown["prompt_data"]
+    if not opts.overlong_buffer:
+        shown.pop("overlong_buffer_len", None)
     if opts.mode == "sft":  # its rewards only evaluate
-        shown.pop("rewards", None)
+        unused = ["rewards", *idle.OF_RL.split()]
+        shown = {"mode": "sft"} | {name: value for name, value in shown.items() if name not in unused}
     system = read_text(Path(opts.system_prompt_file)).strip() if os.path.isfile(opts.system_prompt_file) else ""
     return {
         "base": _without_path(base.name),
         "base_on_hub": _is_on_hub(base.name),
         "datasets": [name.partition(":")[0] for name in saved["prompt_data"] if _is_on_hub(name) and "/" in name],
         "class": base._auto_class().__name__,
-        "four_bits": _four_bits(getattr(base, "four_bits", None)),
-        "dtype": str(base.dtype).removeprefix("torch."),
+        "quantisation": _quantisation(base),
+        "dtype": _name(base.dtype),
         "method": "supervised learning" if opts.mode == "sft" else "distillation" if opts.teacher_alone else "GRPO",
         "system": system or opts.system_prompt,
         "options": shown,
@@ -80,7 +84,7 @@ def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
     )
     options, base = facts["options"], _as_text(facts["base"])
     summary = f"Step {step} of a run of lora-grpo, trained by {facts['method']}.\n"
-    for label, name in (("Data", "prompt_data"), ("Environment", "environment"), ("Rewards", "rewards")):
+    for name, label in _SUMMARY.items():
         if name in options:
             summary += f"\n- {label}: {_as_text(', '.join(options[name]))}"
     parts = [
@@ -94,10 +98,20 @@ def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
     files.write_all(folder, {"README.md": card.content.encode(errors="replace")})
 
 
-def _four_bits(settings: Any) -> dict[str, Any]:
-    """The arguments that make the same base again."""
+def _quantisation(base: Base) -> str:
+    """The call whose settings make the same base again, unless its checkpoint holds them."""
+    settings = base._quantisation().get("quantization_config")
+    if not settings:
+        return ""
+    if not base.four_bits:
+        return f"{type(settings).__name__}(dequantize=True)"
     names = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
-    return {name: getattr(settings, name) for name in names} if settings else {}
+    arguments = {name: getattr(settings, name) for name in names} | {"bnb_4bit_compute_dtype": _name(base.dtype)}
+    return "BitsAndBytesConfig(\n" + "".join(f"    {name}={value!r},\n" for name, value in arguments.items()) + ")"
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _is_on_hub(name: str) -> bool:
@@ -128,11 +142,12 @@ def _loading(facts: Facts, merged: bool) -> str:
     else:
         lines.append(f"base = {facts['base']!r}" + ("" if facts["base_on_hub"] else "  # a folder: give its path"))
         arguments = "base"
-        if facts["four_bits"]:
-            imports.append("BitsAndBytesConfig")
-            lines.append(f"nf4 = BitsAndBytesConfig(**{facts['four_bits']!r})")
-            arguments += f", dtype={facts['dtype']!r}, quantization_config=nf4"
-        lines.append(f"model = PeftModel.from_pretrained({facts['class']}.from_pretrained({arguments}), path)")
+        if facts["quantisation"]:
+            imports.append(facts["quantisation"].partition("(")[0])
+            lines.append(f"as_trained = {facts['quantisation']}")
+            arguments += f", dtype={facts['dtype']!r}, quantization_config=as_trained"
+        lines.append(f"model = {facts['class']}.from_pretrained({arguments})")
+        lines.append("model = PeftModel.from_pretrained(model, path)")
     system = [{"role": "system", "content": facts["system"]}] if facts["system"] else []
     lines += [
         "tokenizer = AutoTokenizer.from_pretrained(path)\n",

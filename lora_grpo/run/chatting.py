@@ -21,6 +21,7 @@ from lora_grpo.data.chat import IMAGE
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.data.template import Template
 from lora_grpo.errors import first_line, notice
+from lora_grpo.flags import inherit
 from lora_grpo.layers.policy import Policy
 from lora_grpo.records import Prompt, Reply, Sampling, Source
 from lora_grpo.run import trajectories
@@ -41,7 +42,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a reply co
 @contextmanager
 def options(opts: Options) -> Iterator[Options]:
     """A run's options without what a chat need not load. Nothing is scored, and the user is the environment."""
-    opts = replace(opts, rewards=("format",), teacher="", environment="", eval_steps=0, eval_holdout=None)
+    unused: dict[str, Any] = dict.fromkeys(inherit.NOT_IN_CHAT, "") | {"rewards": ("format",)}  # it needs no answer
+    opts = replace(opts, eval_steps=0, eval_holdout=None, **unused)
     with tempfile.TemporaryDirectory() as folder:  # so that a chat with no run leaves no new folder
         yield replace(opts, max_samples=_ROWS, save_path=opts.save_path or folder)
 

@@ -71,9 +71,10 @@ class Evaluator:
         return tags
 
     def before_and_after(self, step: int) -> dict[str, tuple[float | None, float]]:
-        """For each tag of this step's evaluation, logged yet or not, its value at step 0 and now."""
+        """For each held-out tag of this step's evaluation, logged yet or not, its value at step 0 and now."""
+        held_out = tuple(f"eval/{data.name}/" for data in self.sets if not data.is_training_data)
         before, after = (self._newest.get(one) or self._log.scores(one) for one in (0, step))
-        return {tag: (before.get(tag), value) for tag, value in after.items()}
+        return {tag: (before.get(tag), value) for tag, value in after.items() if tag.startswith(held_out)}
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
         """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""
