@@ -84,7 +84,7 @@ def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str]
 def start(base: Base, skeleton: Any, layers: list[str], opts: Options, cache_bytes: int) -> Engine:
     """`skeleton` is the model without weights or an adapter. `cache_bytes` is for the built-in engine."""
     ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
-    if opts.engine_type == "sglang":
+    if opts.engine_type == "sglang" and opts.samples:  # the built-in engine costs nothing until it is sent weights
         return SglangEngine(base, layers, opts)
     may_copy = opts.sync_method != "adapter" or (_is_small(skeleton) and not base.four_bits)
     linear, experts = lora.linear(skeleton), list(lora.experts(skeleton))

@@ -231,6 +231,11 @@ class Options:
     def trains(self) -> bool:
         return self.mode in inherit.TRAINING
 
+    @property
+    def samples(self) -> bool:
+        """A warm-up does so only to evaluate."""
+        return self.mode != "sft" or self.eval_steps > 0
+
     def has_reward(self, name: str) -> bool:
         return any(str(spec).partition("=")[0] == name for spec in self.rewards)
 
@@ -241,8 +246,8 @@ class Options:
 
     @property
     def world_reads_rows(self) -> bool:
-        """Whether the user's code makes the prompt, from any column of a row or from none."""
-        return bool(self.environment or self.agent)
+        """Whether the user or their code makes the prompt, from any column of a row or from none."""
+        return bool(self.environment or self.agent) or self.mode == "chat"
 
     def pass_tokens(self, on_gpu: bool, longest_prompt: int) -> int:
         """The most that a pass holds, unless one sequence alone is longer."""

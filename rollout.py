@@ -98,7 +98,7 @@ class Rollout:
             "ordering": self._prompts.ordering(self._opts),
         }
 
-    def _take(self, count: int) -> list[int]:
+    def take(self, count: int) -> list[int]:
         """The next rows to train on: fewer at the end of an epoch, and none after the last."""
         return self._order.take(count)
 
@@ -108,7 +108,7 @@ class Rollout:
         # The short step that ends an epoch may lose as many replies as a full one, and any step may lose one.
         full = min(self._opts.rollout_batch_size, len(self._prompts.indices)) * self._sampling.n
         for ahead in range(step + len(self._queue), last + 1):
-            rows = self._owed.popleft() if self._owed else self._take(self._opts.rollout_batch_size)
+            rows = self._owed.popleft() if self._owed else self.take(self._opts.rollout_batch_size)
             if rows:
                 self._queue.append(self._start_training(rows, ahead, version, spare=max(1, full // 4)))
 
@@ -118,7 +118,7 @@ class Rollout:
         seconds = 0.0
         for attempt in range(self._opts.dynamic_sampling_tries):
             untied = sum(not group.tied for group in groups + more)
-            rows = self._take(len(groups) - untied)
+            rows = self.take(len(groups) - untied)
             if not rows:
                 break
             batch = self._start_training(rows, (step, attempt), version, _SPARE)

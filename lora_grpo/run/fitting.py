@@ -86,7 +86,7 @@ def _cheapest(asked: Footprint, host: float) -> tuple[_Flags, Footprint]:
 def _choices(asked: Footprint) -> Iterator[_Flags]:
     """From cheap to costly: a saving is tried only when all of those below it are not enough."""
     opts, on_gpu = asked.opts, asked.on_gpu
-    trains, usual = opts.mode != "bench", opts.pass_tokens(on_gpu, asked.prompt)
+    trains, usual = opts.trains, opts.pass_tokens(on_gpu, asked.prompt)
     own_sglang = on_gpu and opts.engine_type == "sglang" and not opts.engine_url
     can_sleep = own_sglang and not (opts.max_staleness or asked.sizes.four_bits)
     has_usual_share = opts.engine_mem_util == type(opts).engine_mem_util

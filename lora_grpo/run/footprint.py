@@ -115,14 +115,16 @@ class Footprint:
     teacher: float = 0  # bytes of its weights
 
     def peak(self) -> float:
-        if self.opts.mode == "bench":
+        if not self.opts.trains:
             return self.sampling()
+        if not self.opts.samples:
+            return self.training()
         return max(self.sampling(), self.training())
 
     def sampling(self) -> float:
         """With the smallest key-value store that will do."""
         sizes, opts = self.sizes, self.opts
-        held = self._base() + self._adapter(with_moments=not opts.adam_offload and opts.mode != "bench")
+        held = self._base() + self._adapter(with_moments=not opts.adam_offload and opts.trains)
         if opts.offload_base:
             held -= sizes.block_bytes * (1 - 1 / sizes.blocks)
         if opts.engine_url:
@@ -177,7 +179,7 @@ class Footprint:
         has_start = bool(opts.pretrained_lora_path) or opts.init_lora_weights not in ("true", "gaussian")
         own = 4 * sizes.adapter * (1 + 2 * with_moments + versions + has_start) / self.ranks
         served = sizes.adapter * sizes.itemsize if opts.engine_type == "builtin" else 0
-        snapshots = 0 if self.on_gpu or opts.mode == "bench" else 24 * sizes.adapter / self.ranks
+        snapshots = 0 if self.on_gpu or not opts.trains else 24 * sizes.adapter / self.ranks
         return own + served * (opts.max_staleness + 1) + snapshots
 
     def _engines_copy(self) -> float:
@@ -187,7 +189,7 @@ class Footprint:
 
     def _engine_while_training(self) -> float:
         opts = self.opts
-        if opts.engine_url:
+        if opts.engine_url or not opts.samples:
             return 0
         if opts.engine_type == "sglang" and self.on_gpu:
             return _SGLANG_OWN + (0 if opts.enable_engine_sleep else self._sglangs_share())

@@ -38,7 +38,7 @@ class Task:
 
     def check(self, rewards: list[str], opts: Options) -> None:
         """That the data has what the run's rewards and flags need."""
-        graded = self.held_out if opts.mode == "sft" else (self.train, *self.held_out)
+        graded = (self.train, *self.held_out) if opts.mode == "train" else self.held_out
         for data in graded if "accuracy" in rewards else ():
             if data.missing_answer:
                 raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
@@ -75,22 +75,25 @@ class Task:
 def load(opts: Options, base: Base, session: Session) -> tuple[Options, Task]:
     """The task, and the options with what the model and the task have settled."""
     opts = replace(opts, pretrain=base.name, prompt_max_len=_longest_prompt(opts, base))
-    if opts.agent:
-        return opts, _of_agent(session.own(Agent(opts, base)), opts)
+    agent = session.own(Agent(opts, base)) if opts.agent else None
     episodes = session.own(Episodes(opts, base)) if opts.tools or opts.environment else None
     if opts.mode == "sft":
         train, held_out = Worked(base, opts).load_prompts(episodes.schemas if episodes else ())
+        opts = replace(opts, eval_steps=opts.eval_steps if held_out else 0)
+    elif world := agent or episodes:
+        train, held_out = world.load_prompts()
     else:
-        train, held_out = episodes.load_prompts() if episodes else prompts.load(opts, base.tokenizer, base.images)
+        train, held_out = prompts.load(opts, base.tokenizer, base.images)
+    if agent:
+        return opts, _of_agent(agent, train, held_out, opts)
     rewards = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
     if not (rewards or opts.teacher or (opts.mode == "sft" and not prose.can_grade(held_out))):
         rewards = _usual_rewards(train)
     return replace(opts, rewards=rewards), Task(train, held_out, rewards[len(opts.rewards) :], episodes)
 
 
-def _of_agent(agent: Agent, opts: Options) -> Task:
+def _of_agent(agent: Agent, train: Prompts, held_out: list[Prompts], opts: Options) -> Task:
     """Whether it returns an answer or a reward shows only when it runs, so the run is ready for both."""
-    train, held_out = agent.load_prompts()
     has_answers = not any(data.missing_answer for data in (train, *held_out))
     rewards = _usual_rewards(train) if has_answers and not (opts.rewards or opts.teacher) else ()
     if not any(with_weight(spec)[0] == "agent" for spec in opts.rewards):
