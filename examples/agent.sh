@@ -6,7 +6,6 @@ source "$(dirname "$0")/../scripts/_venv.sh"
 DATA=${DATA:-runs/calculator_data}
 
 set_up_if_needed
-python3 -c "import openai" 2>/dev/null || install openai
 python3 "$ROOT/examples/calculator.py" "$DATA"
 # The model's own chat template has no place for tools. The only reward is the accuracy of what the agent returns.
 launch --standalone "$ROOT/train_colocate.py" \
