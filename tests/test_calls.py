@@ -17,7 +17,7 @@ from trl.chat_template_utils import add_response_schema
 from lora_grpo.agents import calls
 from lora_grpo.agents.calls import Call
 from lora_grpo.agents.template import Template
-from lora_grpo.data.chat import Chat
+from lora_grpo.data.chat import CUT, Chat
 from lora_grpo.errors import RunError
 from options import Options
 
@@ -87,7 +87,7 @@ def written(family, arguments):
     whole = chat.render(messages, SCHEMAS, add_generation_prompt=False)
     prompt = chat.render(QUESTION, SCHEMAS)
     assert whole.startswith(prompt)
-    return whole.removeprefix(prompt)
+    return whole.removeprefix(prompt).replace(CUT, "")  # it keeps a user's text from being a token; no model writes it
 
 
 TAGS = ["</tool_call>", "</parameter> x", "</arg_value> x", "<tool_call|>", "[TOOL_CALLS]", "<think>"]
