@@ -22,9 +22,8 @@ from lora_grpo.layers.models import DTYPES, Base
 from lora_grpo.records import Group as Group
 from lora_grpo.records import Reply as Reply
 from lora_grpo.records import Request, Sampling
+from lora_grpo.run.footprint import SMALL_BYTES
 from options import Options
-
-_SMALL_BYTES = 10**9  # a model below this may be held twice, for speed
 
 
 class Engine(Protocol):
@@ -92,7 +91,7 @@ def start(base: Base, skeleton: Any, layers: list[str], opts: Options, cache_byt
 
 
 def _is_small(skeleton: Any) -> bool:
-    return sum(weight.nbytes for weight in skeleton.parameters()) < _SMALL_BYTES
+    return sum(weight.nbytes for weight in skeleton.parameters()) < SMALL_BYTES
 
 
 def _in_four_bits(opts: Options, settings: lora.Settings) -> Options:

@@ -5,10 +5,15 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
+import transformers
+from gpu_checks import tiny
 from gpu_checks.profile import qwen_7b
-from support import metrics, run
+from support import flags, metrics, run, write_lines
+from test_sft import CHATS
 
 import lora
+import train_colocate
 from lora_grpo.errors import RunError
 from lora_grpo.layers import models
 from lora_grpo.run import fitting, memory
@@ -26,10 +31,10 @@ def fit(llama):
     sizes = Sizes.of(base, skeleton, lora.blocks(skeleton), lora.linear(skeleton), 64)
     assert sizes.linear + sizes.other + sizes.outside == 7_615_616_512 and sizes.adapter == 161_480_704
 
-    def fitted(gigabytes, more, ranks=1, host=64e9):
+    def fitted(gigabytes, more, ranks=1, host=64e9, **how):
         opts, room = Options.parse(f"--dtype bf16 --generate_max_len 2000 {more}".split()), gigabytes * 1e9
         own = replace(sizes, four_bits=opts.load_in_4bit, adapter=sizes.adapter * opts.lora_rank // 64)
-        return fitting.fitted(Footprint(own, opts, 256, ranks, room, True, True), room, host).opts
+        return fitting.fitted(Footprint(own, opts, 256, ranks, room, True, True), room, host, **how).opts
 
     return fitted
 
@@ -45,8 +50,25 @@ def test_a_smaller_card_gets_more_savings_in_one_line(fit, capsys):
     assert "uses --gradient_checkpointing:" in line
     long = f"{BUILTIN} --load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
     assert fit(15, long).offload_activations and not fit(23, long).offload_activations
-    with pytest.raises(RunError):
-        fit(15, long, host=2e9)
+
+
+def test_replies_that_may_end_early_get_a_warning_and_those_that_cannot_are_refused(fit, capsys):
+    long = f"{BUILTIN} --load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
+    assert not fit(15, long, host=2e9).offload_activations
+    assert re.search("Warning: with replies of full length .* would fit with", capsys.readouterr().out)
+    with pytest.raises(RunError, match="would fit with --generate_max_len"):
+        fit(15, f"{long} --ignore_eos", host=2e9)
+
+
+@pytest.mark.parametrize("mode", ["bench", "chat"])
+def test_a_mode_that_does_not_train_needs_no_room_for_it(fit, capsys, mode):
+    opts = fit(18.5, f"{BUILTIN} --mode {mode} --generate_max_len 8000")
+    assert not (opts.gradient_checkpointing or opts.adam_offload or capsys.readouterr().out)
+
+
+def test_an_engine_that_was_left_open_gives_way_to_one_copy(fit):
+    assert fit(23, SGLANG, host=8e9, any_engine=True).engine_type == "builtin"
+    assert fit(78, SGLANG, any_engine=True).engine_type == "sglang"
 
 
 def test_a_pass_size_that_was_given_is_kept(fit):
@@ -81,3 +103,33 @@ def test_a_run_records_what_was_chosen_and_a_refusal_leaves_no_folder(llama, tmp
     monkeypatch.setattr(Footprint, "peak", lambda self: 1e6 if self.opts.gradient_checkpointing else 2e6)
     out = run(llama, tmp_path / "run", "--max_steps 1")
     assert json.loads((out / "options.json").read_text())["gradient_checkpointing"] and metrics(out)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma4", "qwen3_5_moe", "gpt_oss", "lfm2", "phi3"])
+def test_a_tokens_keys_and_values_are_as_many_as_transformers_keeps(model, tmp_path, family):
+    folder = tiny.save(transformers.Phi3Config(**tiny.TEXT), tmp_path) if family == "phi3" else model(family)
+    base = models.describe(Options(pretrain=str(folder), dtype="fp32"))
+    loaded = base.weights()
+    cache = loaded(input_ids=torch.tensor([[1]]), use_cache=True).past_key_values
+    kept = sum(x.numel() for one in cache.layers if hasattr(one, "keys") for x in (one.keys, one.values))
+    assert Sizes.of(base, loaded, lora.blocks(loaded), [], 4).cache == kept
+
+
+def test_a_warm_up_plans_for_no_engine_and_a_reward_model_is_counted(llama, tmp_path, monkeypatch):
+    def asked(more):
+        with (
+            pytest.raises(RunError) as error,
+            train_colocate.start(Options.parse(flags(llama, tmp_path / "run", more))),
+        ):
+            pass
+        return error.value.args[0]
+
+    def stop(footprint, *_):
+        raise RunError(footprint)
+
+    monkeypatch.setattr(fitting, "fitted", stop)
+    warm_up = asked(f"--mode sft --prompt_data {write_lines(tmp_path / 'chats.jsonl', CHATS)}")
+    assert warm_up.sampling() < replace(warm_up, samples=True).sampling()
+    folder = tiny.save(transformers.Qwen2Config(**tiny.TEXT, num_labels=1), tmp_path / "scorer")
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert asked(f"--reward_pretrain {folder}").others == 4 * scorer.num_parameters()

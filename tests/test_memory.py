@@ -51,7 +51,7 @@ def later(out, more):
 
 @pytest.mark.parametrize("more", ["", "--max_staleness 1", "--load_in_4bit"])
 def test_the_engine_multiplies_with_the_trainers_own_weights(llama, tmp_path, monkeypatch, more):
-    monkeypatch.setattr(engine, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(engine, "SMALL_BYTES", 0)
     with train_colocate.start(Options.parse(flags(llama, tmp_path, more))) as started:
         own = {weight.data_ptr() for weight in started.trainer.policy.model.parameters() if not weight.requires_grad}
         assert {weight.data_ptr() for weight in started.sync._engine._model.parameters()} == own

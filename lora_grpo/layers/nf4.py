@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
+from lora_grpo.errors import RunError
 from lora_grpo.layers import matmul
 from lora_grpo.layers.linear import Frozen
 
@@ -79,6 +80,8 @@ def _unpacked(packed: Tensor, scales: Tensor, shape: tuple[int, int], dtype: tor
 
 def _scales(state: Any) -> Tensor:
     """Double quantisation has rounded them to 8 bits. In fp32 they take 3/8 of a bit a weight more, and no work."""
+    if state.blocksize != _BLOCK:
+        raise RunError(f"this model's NF4 has blocks of {state.blocksize}, not {_BLOCK}: use the unquantised model")
     if not state.nested:
         return state.absmax.float()
     inner = state.state2

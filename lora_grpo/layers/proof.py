@@ -28,7 +28,7 @@ _FAR = 2**20  # a place beyond any window
 _PLAIN_IDS = 128  # no tokenizer puts its image tokens this early
 
 
-def _objection(config: Any) -> str:
+def objection(config: Any) -> str:
     """What the config alone has against sharing; empty if nothing."""
     text = config.get_text_config()
     if unknown := set(getattr(text, "layer_types", None) or ()) - _KNOWN_LAYERS:
@@ -42,7 +42,7 @@ def _objection(config: Any) -> str:
 
 def why_not(model: Any, blocks: Any, device: torch.device) -> str:
     """Try `sharing.share` on the whole, unsharded model. If this gives a reason, the model is as it was."""
-    if reason := _objection(model.config):
+    if reason := objection(model.config):
         return reason
     has_experts = any(name.endswith(".experts") for name, _ in blocks.named_modules())
     for seed in range(_TRIES_WITH_EXPERTS if has_experts else 1):

@@ -6,17 +6,20 @@ No saving here changes what is learned. Four bits would, so they are only ever s
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from os.path import expanduser
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 
 from lora_grpo import ranks
 from lora_grpo.errors import RunError, notice
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.patches import Savings
-from lora_grpo.run import footprint, memory
+from lora_grpo.run import footprint, hardware, memory
 from lora_grpo.run.footprint import Footprint, Sizes
 from lora_grpo.run.tasks import Task
 
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 _CPU_CACHE_BYTES, _GPU_CACHE_SHARE = 2**30, 0.25  # more would not make the built-in engine faster
 _DOUBT = 1.05  # an estimate may be too high by this factor
 _PROMPTS_READ = 128
+_SHORT_REPLY = 64  # tokens. A run is refused only if replies that end so soon would not fit either
+_ONE_COPY = {"engine_type": "builtin", "sync_method": "adapter"}
 _Flags = dict[str, Any]
 
 
@@ -36,28 +41,35 @@ class Plan:
     cache_bytes: int  # what the built-in engine may take for keys and values
 
 
-def plan(opts: Options, sizes: Sizes, task: Task, teacher: Base | None) -> Plan:
-    """All ranks call this together, and get the same plan."""
+def plan(opts: Options, sizes: Sizes, task: Task, teacher: Base | None, given: Options | None = None) -> Plan:
+    """All ranks call this together, and get the same plan. `given` has the options with their `auto`s."""
     on_gpu = ranks.device().type == "cuda"
-    has_flash = on_gpu and opts.dtype != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+    has_flash = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
     rooms: Any = zip(*ranks.gather(memory.room()), strict=True)
     room, most, host = map(min, rooms)
-    teachers = sum(weight.nbytes for weight in teacher.skeleton().parameters()) if teacher else 0
-    asked = Footprint(sizes, opts, opts.prompt_max_len, ranks.size(), room, on_gpu, has_flash, teachers)
-    if asked.peak() > room and not task.episodes:
-        asked = replace(asked, prompt=_longest_prompt(task, opts.prompt_max_len))
-    chosen = fitted(asked, most, host)
-    busy = chosen.peak() if opts.max_staleness else chosen.sampling()
-    usual = _GPU_CACHE_SHARE * room if on_gpu else _CPU_CACHE_BYTES
-    return Plan(chosen.opts, chosen.peak(), int(min(usual, chosen.group_cache() + max(0, room - busy))))
+    others = _teachers_bytes(teacher) + _reward_models_size(opts) * sizes.itemsize
+    samples = opts.mode != "sft" or bool(task.held_out)
+    asked = Footprint(sizes, opts, opts.prompt_max_len, ranks.size(), room, on_gpu, has_flash, others, samples)
+    shortest = 0
+    if asked.peak() > room:
+        hardware.check_gpu_is_usable()  # or the advice would be for the wrong device
+        shortest, longest = _prompt_lengths(task, opts)
+        asked = replace(asked, prompt=longest)
+    any_engine = bool(given and given.engine_type == "auto" and given.sync_method in ("auto", "adapter"))
+    chosen = fitted(asked, most, host, shortest, any_engine)
+    return Plan(chosen.opts, chosen.peak(), cache_bytes(chosen))
 
 
-def fitted(asked: Footprint, most: float, host: float) -> Footprint:
+def fitted(asked: Footprint, most: float, host: float, shortest_prompt: int = 0, any_engine: bool = False) -> Footprint:
     """With the cheapest savings that fit. The device has `most` bytes if others make way, and the host `host`."""
-    flags, chosen = _cheapest(asked, host)
+    flags, chosen = _cheapest(asked, host, any_engine)
     needs = f"about {chosen.peak() / 1e9:.1f} GB a rank, and {asked.room / 1e9:.1f} GB are free"
-    if chosen.peak() > _DOUBT * most:
-        raise RunError(f"even with every saving this run needs {needs}. {_advice(asked, host)}")
+    if chosen.peak() > asked.room:
+        at_best = replace(asked, prompt=shortest_prompt)
+        if not asked.opts.ignore_eos:
+            at_best = replace(at_best, replies_end_at=_SHORT_REPLY)
+        if _cheapest(at_best, host, any_engine)[1].peak() > _DOUBT * most:
+            raise RunError(f"even with every saving this run needs {needs}. {_advice(asked, host)}")
     if flags:
         notice(f"To fit in memory, the run uses {_written(flags)}: it needs {needs}.")
     if chosen.peak() > asked.room:
@@ -65,11 +77,18 @@ def fitted(asked: Footprint, most: float, host: float) -> Footprint:
     return chosen
 
 
+def cache_bytes(chosen: Footprint) -> int:
+    """One group's, and half of what is spare: more rows also take more padding, logits and graphs."""
+    busy = chosen.peak() if chosen.opts.max_staleness else chosen.sampling()
+    usual = _GPU_CACHE_SHARE * chosen.room if chosen.on_gpu else _CPU_CACHE_BYTES
+    return int(min(usual, chosen.group_cache() + max(0, chosen.room - busy) / 2))
+
+
 def savings(opts: Options) -> Savings:
     return Savings(opts.gradient_checkpointing, opts.offload_activations, footprint.mlp_tokens(opts))
 
 
-def _cheapest(asked: Footprint, host: float) -> tuple[_Flags, Footprint]:
+def _cheapest(asked: Footprint, host: float, any_engine: bool = False) -> tuple[_Flags, Footprint]:
     """The first choice that fits, or else the one that comes closest."""
     closest: tuple[_Flags, Footprint] = {}, asked
     for flags in _choices(asked):
@@ -80,14 +99,22 @@ def _cheapest(asked: Footprint, host: float) -> tuple[_Flags, Footprint]:
             return flags, tried
         if tried.peak() < 0.99 * closest[1].peak():
             closest = flags, tried
+    if any_engine and (one_copy := _one_copy(asked.opts)):
+        flags, tried = _cheapest(replace(asked, opts=replace(asked.opts, **one_copy)), host)
+        if tried.peak() < closest[1].peak():
+            return one_copy | flags, tried
     return closest
+
+
+def _one_copy(opts: Options) -> _Flags:
+    return {name: value for name, value in _ONE_COPY.items() if value != getattr(opts, name) and not opts.engine_url}
 
 
 def _choices(asked: Footprint) -> Iterator[_Flags]:
     """From cheap to costly: a saving is tried only when all of those below it are not enough."""
     opts, on_gpu = asked.opts, asked.on_gpu
-    trains, usual = opts.mode != "bench", opts.pass_tokens(on_gpu, asked.prompt)
-    own_sglang = on_gpu and opts.engine_type == "sglang" and not opts.engine_url
+    trains, usual = opts.trains, opts.pass_tokens(on_gpu, asked.prompt)
+    own_sglang = on_gpu and asked.samples and opts.engine_type == "sglang" and not opts.engine_url
     can_sleep = own_sglang and not (opts.max_staleness or asked.sizes.four_bits)
     has_usual_share = opts.engine_mem_util == type(opts).engine_mem_util
     possible: dict[str, list[Any]] = {
@@ -105,25 +132,27 @@ def _choices(asked: Footprint) -> Iterator[_Flags]:
 
 
 def _advice(asked: Footprint, host: float) -> str:
-    """The changes of which any one makes the run fit; failing that, the fewest that do so together."""
+    """The changes of which any one makes the run fit; failing that, the first few that do so together."""
     sizes, opts = asked.sizes, asked.opts
-    one_copy = {} if opts.engine_url else {"engine_type": "builtin", "sync_method": "adapter"}
-    one_copy = {name: value for name, value in one_copy.items() if value != getattr(opts, name)}
+    one_copy = _one_copy(opts)
+    is_new_adapter = opts.trains and not (opts.load_checkpoint or opts.pretrained_lora_path)
     changes: list[list[_Flags]] = [  # for each, the mildest comes first
         [one_copy] * bool(one_copy),
         [{"load_in_4bit": True} | one_copy] * (not sizes.four_bits),
         [{"dtype": "bf16" if asked.has_flash or not asked.on_gpu else "fp16"}] * (opts.dtype == "fp32"),
-        _halved(opts, "lora_rank", 8),
-        _halved(opts, "micro_train_tokens", 512),
-        _halved(opts, "n_samples_per_prompt", 4),
+        _halved(opts, "lora_rank", 8) * is_new_adapter,
+        _halved(opts, "micro_train_tokens", 512) * opts.trains,
+        _halved(opts, "n_samples_per_prompt", 4) * (opts.mode == "train"),
         _halved(opts, "generate_max_len", 256),
+        _halved(opts, "prompt_max_len", 256),
     ]
 
     def fits(flags: _Flags) -> bool:
         new = replace(opts, **flags)
         adapter, itemsize = sizes.adapter * new.lora_rank // opts.lora_rank, 4 if new.dtype == "fp32" else 2
         smaller = replace(sizes, adapter=adapter, itemsize=itemsize, four_bits=sizes.four_bits or new.load_in_4bit)
-        return _cheapest(replace(asked, opts=new, sizes=smaller), host)[1].peak() <= asked.room
+        prompt = min(asked.prompt, new.prompt_max_len)
+        return _cheapest(replace(asked, opts=new, sizes=smaller, prompt=prompt), host)[1].peak() <= asked.room
 
     if alone := [flags for some in changes if (flags := next(filter(fits, some), None))]:
         return f"It would fit with {', or with '.join(map(_written, alone))}."
@@ -147,11 +176,26 @@ def _written(flags: _Flags) -> str:
     return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in flags.items() if value)
 
 
-def _longest_prompt(task: Task, limit: int) -> int:
-    """Prompts are tokenised on demand, so of a large set only some are read, and the others may be twice as long."""
-    longest = 0
-    for data in (task.train, *task.held_out):
+def _prompt_lengths(task: Task, opts: Options) -> tuple[int, int]:
+    """The fewest and the most tokens. Of a large set only some are read, and the others may be twice as long."""
+    if task.episodes or opts.mode in ("sft", "chat"):  # a world, a worked reply or the user adds to the rows
+        return 0, opts.prompt_max_len
+    shortest, longest = opts.prompt_max_len, 0
+    for data in [task.train] * opts.trains + task.held_out:
         some = data.indices[:: len(data.indices) // _PROMPTS_READ + 1]
-        lengths = [len(data[index].ids) * (1 if len(some) == len(data.indices) else 2) for index in some]
-        longest = max([longest, *lengths])
-    return min(longest, limit)
+        for length in (len(data[index].ids) for index in some):
+            shortest = min(shortest, length)
+            longest = max(longest, length if len(some) == len(data.indices) else 2 * length)
+    return min(shortest, longest), min(longest, opts.prompt_max_len)
+
+
+def _teachers_bytes(teacher: Base | None) -> float:
+    return sum(weight.nbytes for weight in teacher.skeleton().parameters()) / ranks.size() if teacher else 0
+
+
+def _reward_models_size(opts: Options) -> int:
+    if opts.reward_pretrain:
+        with suppress(ValueError), torch.device("meta"):  # loading it will say what is wrong
+            config = transformers.AutoConfig.from_pretrained(expanduser(opts.reward_pretrain))
+            return transformers.AutoModelForSequenceClassification.from_config(config).num_parameters()
+    return 0

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from lora_grpo import adapters
+from lora_grpo.layers import proof
 from lora_grpo.layers.models import Base
 
 if TYPE_CHECKING:
     from options import Options
 
+SMALL_BYTES = 10**9  # a model below this may be held twice, for speed
 _NF4_BYTES = 0.5 + 4 / 64  # a weight, with its share of a scale
 _GPU_LOGITS = 1.7e9  # the head's slices
 _SGLANG_OWN = 2.5e9  # beside its share: a CUDA context, graphs and activations
 _SGLANG_CACHE = 4e9  # it queues what does not fit, so it needs no more than this, or than one sequence
 _CPU_SLACK = 0.5e9  # what the allocator and oneDNN keep
 _FEWEST_MLP_TOKENS = 1024  # smaller slices would save little
+_KEPT_STORE = 1 / 30  # of the room, which is a little less than the card: the built-in engine keeps a smaller store
+_JOINED_ADAPTER = 1.5  # the built-in engine's is so much larger, for the zeros between the halves that it joins
+_LOGIT_BYTES = 16  # on the plain path: a logit, its log-prob and their gradients
+_EXPERTS_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # a config's names for it
 
 
 @dataclass(frozen=True)
@@ -37,33 +45,38 @@ class Sizes:
     kept: int  # what a token keeps in one block for the backward pass
     in_mlp: int  # the MLP's share of that
     cache: int  # a token's keys and values, in all blocks
+    logits: int  # that a token keeps: none on the shared path
 
     @classmethod
     def of(cls, base: Base, skeleton: Any, blocks: Any, layers: list[str], rank: int) -> Sizes:
-        text = base.config.get_text_config()
+        """From the layers' own shapes, since every family's config has other words. What is unknown counts as 0."""
+        vocabulary, width = skeleton.get_input_embeddings().weight.shape
         linear = {name: module for name, module in blocks.named_modules() if isinstance(module, nn.Linear)}
         sizes = [module.in_features * module.out_features for module in linear.values()]
         own = {weight for module in linear.values() for name, weight in module.named_parameters() if name != "bias"}
         inside = set(blocks.parameters())
-        routed = sum(sum(w.shape[1:]) for name, w in blocks.named_parameters() if adapters.is_expert(f".{name}"))
-        routed *= getattr(text, "num_experts_per_tok", None) or 8
-        in_mlp = routed + sum(module.out_features for name, module in linear.items() if ".mlp." in name)
-        outputs = routed + sum(module.out_features + rank for module in linear.values())
-        keys = sum(module.out_features for name, module in linear.items() if name.endswith(".k_proj"))
+        outputs = {name: module.out_features for name, module in linear.items() if ".experts." not in name}
+        routed = _routed_width(blocks, base.config.get_text_config().to_dict())
+        in_mlp = routed + sum(size for name, size in outputs.items() if ".mlp." in name)
         return cls(
             itemsize=base.dtype.itemsize,
             four_bits=bool(base.four_bits),
             blocks=len(blocks),
-            width=text.hidden_size,
+            width=width,
             linear=sum(sizes),
             other=sum(weight.numel() for weight in inside - own),
             outside=sum(weight.numel() for weight in skeleton.parameters() if weight not in inside),
             largest=max(sizes, default=0),
             adapter=rank * sum(_both_sides(skeleton, layer) for layer in layers),
-            kept=outputs // len(blocks) + 3 * text.hidden_size,  # and what the norms read and write
+            kept=(routed + sum(outputs.values()) + rank * len(outputs)) // len(blocks) + 3 * width,  # with the norms'
             in_mlp=in_mlp // len(blocks),
-            cache=2 * (keys or _key_width(text) * len(blocks)),
+            cache=sum(_cached(name, size, width) for name, size in outputs.items()),
+            logits=vocabulary if proof.objection(base.config) else 0,
         )
+
+    @property
+    def bytes(self) -> float:
+        return self.block_bytes + self.outside * self.itemsize
 
     @property
     def block_bytes(self) -> float:
@@ -77,10 +90,17 @@ class Sizes:
         return (at_work + tokens * waiting * self.blocks + self.four_bits * self.largest) * self.itemsize
 
 
-def _key_width(text: Any) -> int:
-    """For families with no `k_proj`. Where there is one, it tells more: layers may differ, or keep no keys."""
-    heads = getattr(text, "num_attention_heads", 1)
-    return (getattr(text, "num_key_value_heads", None) or heads) * text.hidden_size // heads
+def _routed_width(blocks: Any, config: dict[str, Any]) -> int:
+    """What the routed experts of all blocks read and write for one token."""
+    chosen = next((config[name] for name in _EXPERTS_A_TOKEN if isinstance(config.get(name), int)), 1)
+    return chosen * sum(sum(w.shape[1:]) for name, w in blocks.named_parameters() if adapters.is_expert(name))
+
+
+def _cached(layer: str, outputs: int, width: int) -> int:
+    """How many keys and values come of a linear layer's outputs."""
+    if re.search(r"\.(qkv_proj|query_key_value|Wqkv|c_attn)$", layer):
+        return max(0, outputs - width)
+    return {"k_proj": 2 * outputs, "kv_b_proj": outputs}.get(layer.rpartition(".")[2], 0)
 
 
 def _both_sides(skeleton: Any, layer: str) -> int:
@@ -103,7 +123,7 @@ def shards_base(opts: Options) -> bool:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one rank, when every reply has its full length."""
+    """Of one rank."""
 
     sizes: Sizes
     opts: Options  # with no `auto` left
@@ -111,27 +131,25 @@ class Footprint:
     ranks: int
     room: float  # bytes of the device; SGLang takes a share of them
     on_gpu: bool
-    has_flash: bool
-    teacher: float = 0  # bytes of its weights
+    has_flash: bool  # and bf16
+    others: float = 0  # bytes of a teacher and a reward model
+    samples: bool = True  # a warm-up with nothing to evaluate does not
+    replies_end_at: float = math.inf  # tokens. By default every reply has its full length
 
     def peak(self) -> float:
-        if self.opts.mode == "bench":
-            return self.sampling()
-        return max(self.sampling(), self.training())
+        return max(self.sampling(), self.training()) if self.opts.trains else self.sampling()
 
     def sampling(self) -> float:
         """With the smallest key-value store that will do."""
         sizes, opts = self.sizes, self.opts
-        held = self._base() + self._adapter(with_moments=not opts.adam_offload and opts.mode != "bench")
-        if opts.offload_base:
-            held -= sizes.block_bytes * (1 - 1 / sizes.blocks)
-        if opts.engine_url:
+        held = self._base() - self._parked() + self._adapter(with_moments=opts.trains and not opts.adam_offload)
+        if not self._has_engine():
             return held
-        if opts.engine_type == "builtin" or not self.on_gpu:
-            return held + self._engines_copy() + self.group_cache() + self._logits() / 2
+        if not self._sglang_has_share():
+            return held + self._engines_copy() + self._decoding()
         cache = max(self._sequence() * sizes.cache * sizes.itemsize, min(self.group_cache(), _SGLANG_CACHE))
         adapters_served = (opts.max_staleness + 2) * sizes.adapter * (opts.sync_method == "adapter")
-        needed = (sizes.block_bytes + (sizes.outside + adapters_served) * sizes.itemsize + cache) / opts.engine_tp_size
+        needed = (sizes.bytes + adapters_served * sizes.itemsize + cache) / opts.engine_tp_size
         return max(held + self._sglangs_share() + _SGLANG_OWN, self._before_sglang() + needed / opts.engine_mem_util)
 
     def training(self) -> float:
@@ -139,8 +157,9 @@ class Footprint:
         held = self._base() + self._adapter(with_moments=True) + 4 * sizes.adapter / self.ranks
         blocks = sizes.activations(tokens, opts.gradient_checkpointing, opts.offload_activations, mlp_tokens(opts))
         at_work = sizes.activations(tokens, True, True, mlp_tokens(opts))
-        head = self._logits() + tokens * sizes.width * (12 + 4 * sizes.itemsize)
-        masks = tokens * self._sequence() * (sizes.itemsize + 2) if self.on_gpu and not self.has_flash else 0
+        head = self._slack() + tokens * (sizes.width * (12 + 4 * sizes.itemsize) + sizes.logits * _LOGIT_BYTES)
+        uses_masks = self.on_gpu and (opts.dtype == "fp32" or not self.has_flash)
+        masks = tokens * self._sequence() * (sizes.itemsize + 2) if uses_masks else 0
         return held + blocks + max(0, head - at_work) + masks + self._engine_while_training()
 
     def on_host(self) -> float:
@@ -148,55 +167,96 @@ class Footprint:
         sizes, opts = self.sizes, self.opts
         inputs = self.pass_tokens() * sizes.width * sizes.itemsize * sizes.blocks
         moments = 8 * sizes.adapter / self.ranks
-        return opts.offload_activations * inputs + opts.offload_base * sizes.block_bytes + opts.adam_offload * moments
+        return opts.trains * (opts.offload_activations * inputs + opts.adam_offload * moments) + self._parked()
 
     def group_cache(self) -> float:
-        replies = self.opts.n_samples_per_prompt * self.opts.generate_max_len
-        return (self.prompt + replies) * self.sizes.cache * self.sizes.itemsize
+        """The keys and values of one group, which the built-in engine samples at once. It has the prompt's twice."""
+        opts = self.opts
+        rows = {"train": max(opts.n_samples_per_prompt, opts.eval_n_samples), "chat": 1}
+        is_reserved = self.on_gpu and opts.engine_type == "builtin" and not self.sizes.logits  # else it grows
+        tokens = rows.get(opts.mode, opts.eval_n_samples) * (opts.generate_max_len if is_reserved else self._reply())
+        return (2 * self.prompt + tokens) * self.sizes.cache * self.sizes.itemsize
 
     def pass_tokens(self) -> int:
         opts = self.opts
-        replies = min(opts.train_batch_size or 2**31, opts.micro_train_batch_size or 2**31)
+        of_update = opts.rollout_batch_size if opts.mode == "sft" else opts.train_batch_size
+        replies = min(of_update or 2**31, opts.micro_train_batch_size or 2**31)
         return max(self._sequence(), min(opts.pass_tokens(self.on_gpu, self.prompt), replies * self._sequence()))
 
-    def _sequence(self) -> int:
-        return self.prompt + self.opts.generate_max_len
+    def _reply(self) -> int:
+        return int(min(self.opts.generate_max_len, self.replies_end_at))
 
-    def _logits(self) -> float:
+    def _sequence(self) -> int:
+        return self.prompt + self._reply()
+
+    def _slack(self) -> float:
         return _GPU_LOGITS if self.on_gpu else _CPU_SLACK
+
+    def _is_sharded(self) -> bool:
+        return self.ranks > 1 and shards_base(self.opts)
 
     def _base(self) -> float:
         sizes, blocks = self.sizes, self.sizes.block_bytes
-        if self.ranks > 1 and shards_base(self.opts):
-            blocks = blocks / self.ranks + 3 * blocks / sizes.blocks  # some are gathered
-        return blocks + sizes.outside * sizes.itemsize + self.teacher / self.ranks
+        if self._is_sharded():
+            blocks = min(blocks, blocks / self.ranks + 3 * blocks / sizes.blocks)  # some are gathered
+        return blocks + sizes.outside * sizes.itemsize + self.others
+
+    def _parked(self) -> float:
+        return self.sizes.block_bytes if self.opts.offload_base and not self._is_sharded() else 0
 
     def _adapter(self, with_moments: bool) -> float:
         sizes, opts = self.sizes, self.opts
         versions = opts.max_staleness + 1 if opts.max_staleness or opts.sync_interval > 1 else 0
         has_start = bool(opts.pretrained_lora_path) or opts.init_lora_weights not in ("true", "gaussian")
         own = 4 * sizes.adapter * (1 + 2 * with_moments + versions + has_start) / self.ranks
-        served = sizes.adapter * sizes.itemsize if opts.engine_type == "builtin" else 0
-        snapshots = 0 if self.on_gpu or opts.mode == "bench" else 24 * sizes.adapter / self.ranks
-        return own + served * (opts.max_staleness + 1) + snapshots
+        is_served = self.samples and self._engine_shares_base()
+        served = is_served * sizes.adapter * sizes.itemsize * (_JOINED_ADAPTER + opts.max_staleness)
+        snapshots = 24 * sizes.adapter / self.ranks if opts.trains and not self.on_gpu else 0
+        return own + served + snapshots
+
+    # The engine
+
+    def _has_engine(self) -> bool:
+        return self.samples and not self.opts.engine_url
+
+    def _engine_shares_base(self) -> bool:
+        return self.opts.engine_type == "builtin" and self.opts.sync_method == "adapter"
+
+    def _sglang_has_share(self) -> bool:
+        return self.opts.engine_type == "sglang" and self.on_gpu
 
     def _engines_copy(self) -> float:
-        opts = self.opts
-        is_shared = opts.engine_type == "builtin" and opts.sync_method == "adapter"
-        return 0 if is_shared and (self.ranks == 1 or not shards_base(opts)) else self.sizes.block_bytes
+        sizes = self.sizes
+        if self.opts.engine_type == "sglang":
+            return sizes.bytes / self.opts.engine_tp_size
+        is_small = sizes.bytes < SMALL_BYTES and not sizes.four_bits
+        is_own = is_small or self._is_sharded() or self._parked() or not self._engine_shares_base()
+        return sizes.block_bytes if is_own else 0
+
+    def _decoding(self) -> float:
+        """The store, and the work of reading a prompt or of drawing tokens."""
+        sizes = self.sizes
+        reading = (self.prompt * (sizes.kept + sizes.in_mlp // 2) + sizes.four_bits * sizes.largest) * sizes.itemsize
+        return self.group_cache() + max(reading, self._slack() / 2)
 
     def _engine_while_training(self) -> float:
         opts = self.opts
-        if opts.engine_url:
+        if not self._has_engine():
             return 0
-        if opts.engine_type == "sglang" and self.on_gpu:
+        if self._sglang_has_share():
             return _SGLANG_OWN + (0 if opts.enable_engine_sleep else self._sglangs_share())
         if opts.max_staleness:
-            return self._engines_copy() + self.group_cache()
-        return self._engines_copy() if opts.sync_interval > 1 and not opts.enable_engine_sleep else 0
+            return self._engines_copy() + self._decoding()
+        if opts.engine_type == "sglang":
+            return self._engines_copy()
+        if opts.enable_engine_sleep or (opts.sync_method != "adapter" and opts.sync_interval == 1):
+            return 0
+        most_kept = _KEPT_STORE * self.room * self.on_gpu
+        store = min(most_kept, opts.rollout_batch_size * self.group_cache()) if self.group_cache() <= most_kept else 0
+        return self._engines_copy() + store
 
     def _before_sglang(self) -> float:
-        return self._base() - self.opts.offload_base * self.sizes.block_bytes + 4 * self.sizes.adapter / self.ranks
+        return self._base() - self._parked() + 4 * self.sizes.adapter / self.ranks
 
     def _sglangs_share(self) -> float:
         return self.opts.engine_mem_util * max(0, self.room - self._before_sglang())

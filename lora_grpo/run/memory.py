@@ -39,7 +39,7 @@ def room() -> tuple[float, float, float]:
     """For a run that starts now: this rank's device's free bytes, the most that it could get, and the host's."""
     free_on_host, of_host = (min(some) / ranks.local_size() for some in zip(*_host_limits(), strict=True))
     if ranks.device().type == "cuda":
-        return _USABLE * free(), free(), free_on_host
+        return _USABLE * free(), torch.cuda.mem_get_info()[1], free_on_host
     return free_on_host, of_host + psutil.swap_memory().total / ranks.local_size(), free_on_host
 
 
