@@ -24,7 +24,7 @@ CONFIG = SimpleNamespace(
     num_kv_shared_layers=0,
     use_double_wide_mlp=False,
 )
-ARGUMENTS = {"config": CONFIG, "hidden_size": WIDTH, "intermediate_size": 24, "eps": 0.1, "layer_idx": 0}
+ARGUMENTS = {"config": CONFIG, "hidden_size": WIDTH, "dim": WIDTH, "intermediate_size": 24, "eps": 0.1, "layer_idx": 0}
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from lora_grpo.layers import experts, linear
+from lora_grpo.layers import experts, linear, rotary
 from lora_grpo.layers.overlay import Overlay as Overlay
 
 
@@ -37,6 +37,11 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     return F.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
+def _offset_rms_norm(norm: Any, x: Tensor) -> Tensor:
+    """In 16 bits, 1 + weight would lose the weight's last bits."""
+    return F.rms_norm(x.float(), norm.weight.shape, 1 + norm.weight.float(), norm.eps).to(x.dtype)
+
+
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
     """Keep two of the four wide activations, and make the others again in the backward pass."""
 
@@ -50,7 +55,9 @@ def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
 REPLACED = {
     _rms_norm: """LlamaRMSNorm SmolLM3RMSNorm MistralRMSNorm MinistralRMSNorm MixtralRMSNorm Phi3RMSNorm GraniteRMSNorm
         Qwen2RMSNorm Qwen2MoeRMSNorm Qwen2VLRMSNorm Qwen2_5_VLRMSNorm Qwen3RMSNorm Qwen3MoeRMSNorm Qwen3VLTextRMSNorm
-        Qwen3VLMoeTextRMSNorm Lfm2RMSNorm DeepseekV3RMSNorm Glm4RMSNorm Glm4MoeRMSNorm""",
+        Qwen3VLMoeTextRMSNorm Lfm2RMSNorm DeepseekV3RMSNorm Glm4RMSNorm Glm4MoeRMSNorm Olmo2RMSNorm Olmo3RMSNorm
+        GptOssRMSNorm""",
+    _offset_rms_norm: "GemmaRMSNorm Gemma2RMSNorm Gemma3RMSNorm Qwen3_5RMSNorm Qwen3_5MoeRMSNorm",
     _gated_mlp: """LlamaMLP SmolLM3MLP MistralMLP MinistralMLP GraniteMLP Qwen2MLP Qwen2MoeMLP Qwen3MLP Qwen3MoeMLP
         Qwen3VLTextMLP Qwen3VLMoeTextMLP Qwen3_5MLP Qwen3_5MoeMLP GemmaMLP Gemma2MLP Gemma3MLP Gemma4TextMLP Olmo2MLP
         Olmo3MLP CohereMLP DeepseekV3MLP Glm4MoeMLP""",
@@ -58,17 +65,17 @@ REPLACED = {
 _SLICED = {*REPLACED[_gated_mlp].split(), "Phi3MLP", "Glm4MLP", "GPTNeoXMLP"}
 
 
-def _replace(within: nn.Module, forward: Any) -> None:
-    classes = REPLACED[forward].split()
+def _replace(within: nn.Module, *forwards: Any) -> None:
+    ours = {name: forward for forward in forwards for name in REPLACED[forward].split()}
     for module in within.modules():
-        if type(module).__name__ in classes:
+        if forward := ours.get(type(module).__name__):
             module.forward = partial(forward, module)
 
 
 def for_sampling(model: Any, expert_names: Collection[str]) -> Overlay:
     """Linear layers and experts add the overlay that this returns."""
     overlay = Overlay()
-    _replace(model.get_decoder(), _rms_norm)
+    _replace(model.get_decoder(), _rms_norm, _offset_rms_norm)
     linear.freeze(model.requires_grad_(False))
     for name, module in model.named_modules():
         if isinstance(module, linear.Frozen):
@@ -85,7 +92,7 @@ def for_training(
 ) -> Overlay:
     """`adapted` has PEFT's layers by name; a teacher has none. The experts add the overlay that this returns."""
     overlay = Overlay()
-    _replace(model.eval().get_decoder(), _rms_norm)
+    _replace(model.eval().get_decoder(), _rms_norm, _offset_rms_norm)
     linear.freeze(blocks)
     for layer in adapted.values():
         if isinstance(layer.base_layer, linear.Frozen):
@@ -102,6 +109,8 @@ def for_training(
     for module in blocks.modules():
         if type(module).__name__ in _SLICED:
             module.forward = partial(_in_slices, module.forward, savings.mlp_tokens)
+        elif type(module).__name__ in rotary.CLASSES.split():
+            module.forward = partial(rotary.attention, module, module.forward)
     return overlay
 
 
