@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import subprocess
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 _AMPERE = (8, 0)  # the first GPUs with bf16 and FlashAttention
 # oneDNN and torch each keep a plan for 1,024 shapes, which takes hundreds of MB. Few of ours come again.
 _CPU_PLANS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+# In 4 bits, weights are unpacked and freed all the time. In glibc's heap they would leave gaps larger than the model.
+_IN_HEAP_4BIT, _IN_HEAP_USUALLY = 6 * 2**20, 32 * 2**20  # bytes of a block. The second is where glibc ends up by itself
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -32,6 +36,9 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
         for name in _CPU_PLANS.keys() - os.environ.keys():
             os.environ[name] = _CPU_PLANS[name]
             stack.callback(os.environ.pop, name, None)
+        if opts.load_in_4bit and not _on_gpu():
+            _keep_in_heap(_IN_HEAP_4BIT)
+            stack.callback(_keep_in_heap, _IN_HEAP_USUALLY)
         # cuDNN plans its attention again for each new shape, and ours never repeat. The next choice is FlashAttention.
         stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
         cuda.enable_cudnn_sdp(False)
@@ -43,6 +50,13 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
         yield
 
 
+def _keep_in_heap(largest: int) -> None:
+    """A larger block goes back to the system as soon as it is freed."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, largest)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _IN_HEAP_USUALLY)
+
+
 def _name_idle_flags(opts: Options) -> None:
     own_sglang = opts.engine_type == "sglang" and not opts.engine_url
     has_flash = _on_gpu() and opts.dtype != "fp32" and torch.cuda.get_device_capability() >= _AMPERE
@@ -50,7 +64,7 @@ def _name_idle_flags(opts: Options) -> None:
         "--flash_attn": opts.flash_attn and not has_flash,
         "--adam_offload": opts.adam_offload and not _on_gpu(),
         "--offload_activations": opts.offload_activations and not _on_gpu(),
-        "--offload_base": opts.offload_base and not (_on_gpu() and own_sglang),
+        "--offload_base": opts.offload_base and not (_on_gpu() and own_sglang and ranks.size() == 1),
         "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
         "--engine_mem_util": opts.engine_mem_util != type(opts).engine_mem_util and not (_on_gpu() and own_sglang),
         "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
