@@ -1,8 +1,8 @@
 """Count the GPU memory of a run on one card, with no GPU: python scripts/count_memory.py [ROW ...]
 
-The planner chooses the savings for the card. The real trainer, FSDP2 and the built-in engine's weights then go through
-a step on tensors that have shapes and no values. Sampling is what they hold between two steps, and the keys and
-values of one group. The rows are those of "What fits" in docs/machines.md, from 0.
+The planner chooses the savings for the card. The real trainer, FSDP2 and the built-in engine then go through two
+steps on tensors that have shapes and no values. The engine makes its whole store, reads the prompts and decodes a few
+tokens. The rows are those of "What fits" in docs/memory.md, from 0.
 """
 
 import sys
@@ -24,7 +24,7 @@ import lora
 import packing
 import train_colocate
 from lora_grpo.layers import models, nf4
-from lora_grpo.records import Group, Prompt, Reply
+from lora_grpo.records import Group, Prompt, Reply, Request, Sampling
 from lora_grpo.run import fitting
 from lora_grpo.run.footprint import Footprint, Sizes
 from options import Options
@@ -32,7 +32,7 @@ from sync import Sync
 from trainer import Trainer
 
 _PROMPT = 256  # tokens
-_FLAGS = f"--dtype bf16 --engine_type builtin --sync_method adapter --rollout_batch_size 1 --prompt_max_len {_PROMPT}"
+_FLAGS = f"--dtype bf16 --engine_type builtin --sync_method adapter --rollout_batch_size 2 --prompt_max_len {_PROMPT}"
 _HOST_BYTES = 64e9
 _QWEN = {  # Qwen2.5's layers, width, MLP width, heads, key heads and vocabulary, and whether the head is tied
     "3B": (36, 2048, 11008, 16, 2, 151936, True),
@@ -55,10 +55,9 @@ ROWS = [
     Row(15, "3B", "--dtype fp16 --generate_max_len 2000"),  # a T4, which has no FlashAttention
     Row(15, "7B", "--dtype fp16 --load_in_4bit --generate_max_len 2000"),
     Row(23, "7B", "--generate_max_len 2000"),
-    Row(23, "7B", "--load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"),
+    Row(23, "7B", "--load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 4"),
     Row(23, "14B", "--load_in_4bit --generate_max_len 2000"),
     Row(78, "32B", "--generate_max_len 4000 --lora_rank 32"),
-    Row(78, "32B", "--load_in_4bit --generate_max_len 16000"),
 ]
 
 
@@ -83,16 +82,37 @@ def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[
     with counting.as_rank_0_on_a_gpu(tally, 1, room, (8, 0) if has_flash else (7, 5)):
         policy = train_colocate.load_policy(base, settings, opts)
         trainer = Trainer(policy, opts)
-        sync = Sync(policy, settings, engine.start(base, skeleton, adapted, opts, 0), opts)
+        sampler = engine.start(base, skeleton, adapted, opts, fitting.cache_bytes(estimate))
+        sync = Sync(policy, settings, sampler, opts)
         for weight in policy.model.parameters():
             tally.memory.see(fsdp.local(weight).untyped_storage())
+
+        def train(length: int) -> None:
+            updates = packing.plan([_group(opts, length, estimate.pass_tokens())], base, opts)
+            trainer.train(updates, grpo.pass_loss, 1, opts.actor_learning_rate)
+            sync.after_training(1)
+
         with tally:
-            for length in (1, opts.generate_max_len):  # the first step makes AdamW's moments
-                groups = [_group(opts, length, estimate.pass_tokens())]
-                trainer.train(packing.plan(groups, base, opts), grpo.pass_loss, 1, opts.actor_learning_rate)
-                sync.after_training(1)
-        sampling = tally.memory.now + estimate.group_cache()
-    return {"training": (tally.memory.take_peak(), estimate.training()), "sampling": (sampling, estimate.sampling())}
+            train(1)  # which makes AdamW's moments
+            tally.memory.take_peak()
+            _sample(sampler, base, opts)
+            sampling = tally.memory.take_peak()
+            train(opts.generate_max_len)
+    spare = max(0, fitting.cache_bytes(estimate) - estimate.group_cache())  # which the engine may take for more groups
+    return {
+        "training": (tally.memory.take_peak(), estimate.training()),
+        "sampling": (sampling, estimate.sampling() + spare),
+    }
+
+
+def _sample(sampler: engine.Engine, base: models.Base, opts: Options) -> None:
+    """A step's requests, of which each reply ends at its second token: the host reads every token as 1."""
+    prompts = [[number] * _PROMPT for number in range(opts.rollout_batch_size)]
+    requests = [Request(Prompt(0, "", "", ids, ids, [], "", {}), 0) for ids in prompts]
+    stop = base.tokenizer.decode([1, 1])
+    sampler.submit(requests, Sampling(opts.n_samples_per_prompt, opts.generate_max_len, stop_texts=(stop,)))
+    for request in requests:
+        request.replies.result()
 
 
 def _group(opts: Options, length: int, pass_tokens: int) -> Group:

@@ -24,7 +24,7 @@ COUNT = """
 import json, sys, pathlib, count_memory as c
 long = "--load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
 rows = [c.Row(15, "7B", f"{long} {more}") for more in sys.argv[2:]]
-print(json.dumps([c.count(row, pathlib.Path(sys.argv[1]), layers=3)["training"] for row in rows]))
+print(json.dumps([c.count(row, pathlib.Path(sys.argv[1]), layers=3) for row in rows]))
 """
 
 
@@ -34,6 +34,8 @@ def test_the_estimate_is_near_the_count_and_offloaded_inputs_leave_the_device(tm
     done = subprocess.run(command, cwd=ROOT / "scripts", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kept, offloaded = json.loads(done.stdout.splitlines()[-1])
-    for counted, estimated in (kept, offloaded):
+    for counted, estimated in (kept["training"], offloaded["training"]):
         assert counted < estimated < 1.15 * counted
-    assert kept[0] - offloaded[0] > 2 * 32000 * 3584 * 2  # the inputs of two layers, at least
+    store = 2 * 2 * 32000 * 3 * 2 * 512 * 2  # two groups of two replies: three layers' keys and values
+    assert 2.5e9 + store < kept["sampling"][0] < kept["sampling"][1]
+    assert kept["training"][0] - offloaded["training"][0] > 2 * 32000 * 3584 * 2  # the inputs of two layers, at least

@@ -1,7 +1,7 @@
 """The checks. Each is one or more runs of the recipe, and a function that judges their folders."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_checks import inputs, machine, oracle, tiny
@@ -95,6 +95,7 @@ def _one_rank(device: str) -> list[Check]:
         Check("4bit/ahead", "qwen2", oracle.follows, [f"{_LEARN} --load_in_4bit --max_staleness 1"]),
         _gradient("fp16", "qwen2", dtype="fp16"),
         _gradient("fp16/4bit", "qwen2", "--load_in_4bit --gradient_checkpointing", "fp16"),
+        replace(_resume("fp16/resume", 1, "--load_in_4bit", "fp16"), slow=device == "cpu"),
         _gradient("offload_activations", "qwen2", "--offload_activations"),
         Check("mlp_slices", inputs.LONG_WINDED, oracle.long_replies, [sliced], slow=device == "cpu"),
     ]
@@ -115,10 +116,10 @@ def _two_ranks() -> list[Check]:
     ]
 
 
-def _resume(name: str, ranks: int) -> Check:
-    flags = f"{_LEARN} --adam_offload"
+def _resume(name: str, ranks: int, more: str = "", dtype: str = "fp32") -> Check:
+    flags = f"{_LEARN} --adam_offload {more}"
     runs = [flags, f"{flags} --max_steps 1", f"{flags} --load_checkpoint"]
-    return Check(name, "qwen2", oracle.same_adapter, runs, ranks=ranks)
+    return Check(name, "qwen2", oracle.same_adapter, runs, dtype, ranks)
 
 
 def _sglang(device: str) -> list[Check]:

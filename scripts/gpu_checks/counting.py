@@ -54,6 +54,10 @@ class Tally(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the shards
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # the engine's, where an operation arrives before it is taken apart
+            with self:
+                if (output := function.decompose(*args, **kwargs)) is not NotImplemented:
+                    return output
         if function is _aten._local_scalar_dense.default and args[0].is_meta:
             self.counts["host syncs"] += 1
             return 1.0
@@ -116,6 +120,7 @@ def as_rank_0_on_a_gpu(
         f"{_FSDP}._fully_shard._get_device_from_mesh": lambda mesh: _DEVICE,
         f"{_FSDP}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": Mock(),
         "torch.cuda.get_device_capability": lambda: capability,
+        "torch.cuda.get_device_properties": lambda device: Mock(total_memory=card_bytes),
         "torch.nn.functional.scaled_dot_product_attention": _efficient_attention,
         "torch.nn.functional.rms_norm": _FusedNorm.apply,
         "torch.utils._foreach_utils._get_foreach_kernels_supported_devices": lambda: ["meta"],
