@@ -58,6 +58,7 @@ ROWS = [
     Row(23, "7B", "--load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 4"),
     Row(23, "14B", "--load_in_4bit --generate_max_len 2000"),
     Row(78, "32B", "--generate_max_len 4000 --lora_rank 32"),
+    Row(78, "32B", "--load_in_4bit --generate_max_len 16000"),
 ]
 
 

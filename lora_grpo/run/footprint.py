@@ -85,7 +85,7 @@ class Sizes:
 
     def activations(self, tokens: int, checkpointing: bool, offload: bool = False, mlp_tokens: int = 2**31) -> float:
         """The most bytes that the blocks hold in the backward pass."""
-        at_work = 2 * tokens * (self.kept - self.in_mlp + self.width) + 3 * min(tokens, mlp_tokens) * self.in_mlp
+        at_work = 2 * tokens * (self.kept - self.in_mlp) + 3 * min(tokens, mlp_tokens) * self.in_mlp
         waiting = 0 if offload else self.width if checkpointing else self.kept
         return (at_work + tokens * waiting * self.blocks + self.four_bits * self.largest) * self.itemsize
 
@@ -157,7 +157,9 @@ class Footprint:
         held = self._base() + self._adapter(with_moments=True) + 4 * sizes.adapter / self.ranks
         blocks = sizes.activations(tokens, opts.gradient_checkpointing, opts.offload_activations, mlp_tokens(opts))
         at_work = sizes.activations(tokens, True, True, mlp_tokens(opts))
-        head = self._slack() + tokens * (sizes.width * (12 + 4 * sizes.itemsize) + sizes.logits * _LOGIT_BYTES)
+        hidden = tokens * sizes.width  # the head holds some copies beside its slices, and more after them
+        head = max(self._slack() + hidden * (4 + 3 * sizes.itemsize), hidden * (12 + 4 * sizes.itemsize))
+        head += tokens * sizes.logits * _LOGIT_BYTES
         uses_masks = self.on_gpu and (opts.dtype == "fp32" or not self.has_flash)
         masks = tokens * self._sequence() * (sizes.itemsize + 2) if uses_masks else 0
         return held + blocks + max(0, head - at_work) + masks + self._engine_while_training()
@@ -251,9 +253,8 @@ class Footprint:
             return self._engines_copy()
         if opts.enable_engine_sleep or (opts.sync_method != "adapter" and opts.sync_interval == 1):
             return 0
-        most_kept = _KEPT_STORE * self.room * self.on_gpu
-        store = min(most_kept, opts.rollout_batch_size * self.group_cache()) if self.group_cache() <= most_kept else 0
-        return self._engines_copy() + store
+        store = math.ceil(opts.rollout_batch_size / self.ranks) * self.group_cache()
+        return self._engines_copy() + (store if self.on_gpu and store <= _KEPT_STORE * self.room else 0)
 
     def _before_sglang(self) -> float:
         return self._base() - self._parked() + 4 * self.sizes.adapter / self.ranks
