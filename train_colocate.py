@@ -168,7 +168,7 @@ def start(opts: Options) -> Iterator[Run]:
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
         sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        plan = fitting.plan(opts, sizes, task, teachers_base)  # the savings that make the run fit
+        plan = fitting.plan(opts, sizes, task, teachers_base, session.opts)  # the savings that make the run fit
         opts = plan.opts
         if resumed:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)

@@ -41,7 +41,7 @@ class Sampler:
             return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, n, n).run()
 
         device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
-        card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        card = torch.cuda.get_device_properties(device).total_memory if device.type != "cpu" else 0
         a_row = self._bytes_a_row(requests, sampling)
         most = max(n, int(self._cache_bytes / a_row))
         wanted = even_rows(len(requests), n, min(_GPU_ROWS if card else _CPU_ROWS, most))
