@@ -160,9 +160,8 @@ def start(opts: Options) -> Iterator[Run]:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
-        rewards.load_weights(base.dtype)  # a reward model's, before the plan, which goes by the memory that is left
         sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        plan = fitting.plan(opts, sizes, task, teachers_base)  # the savings that make the run fit
+        plan = fitting.plan(opts, sizes, task, teachers_base, session.opts)  # the savings that make the run fit
         opts = plan.opts
         if resumed:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
@@ -171,6 +170,7 @@ def start(opts: Options) -> Iterator[Run]:
         ranks.now_in("the loading of the weights")
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
+        rewards.load_weights(base.dtype)  # of a reward model, if there is one
         teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
         trainer = Trainer(policy, opts)
         if resumed:

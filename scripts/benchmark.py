@@ -369,30 +369,31 @@ def _do_job(args: argparse.Namespace) -> None:
 
 
 def _compare(name: str, args: argparse.Namespace) -> None:
-    work, sides = _WORKS[name], ("ours", "beside" if args.beside else "trl")
-    other = args.beside or "TRL"
+    work, labels = _WORKS[name], {"ours": "lora-grpo", "beside": args.beside, "trl": "" if args.no_trl else "TRL"}
+    labels = {side: label for side, label in labels.items() if label}
     with tempfile.TemporaryDirectory() as folder:
         change = {"model": _random_model(work.model, Path(folder))} if work.model in _RANDOM else {}
-        runs = [[_measure(side, name, args, change=change) for side in sides] for _ in range(args.runs)]
-    ours, theirs = (_medians(results) for results in zip(*runs, strict=True))
-    if ours["trained"] != theirs["trained"]:
-        sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and {other} {theirs['trained']:,}")
-    if not work.natural and ours["reply"] != theirs["reply"]:
-        sys.exit(f"{name}: our replies had {ours['reply']:.0f} tokens, and {other}'s {theirs['reply']:.0f}")
+        runs = [[_measure(side, name, args, change=change) for side in labels] for _ in range(args.runs)]
+    by_label = dict(zip(labels.values(), zip(*runs, strict=True), strict=True))
+    ours = _medians(by_label["lora-grpo"])
     print(f"{name}: {work.prompts} prompts of {ours['prompt']:.0f} tokens, {work.replies} replies each")
-    for side, result, each in zip(("lora-grpo", other), (ours, theirs), zip(*runs, strict=True), strict=True):
+    for label, each in by_label.items():
+        result = _medians(each)
         seconds, gigabytes, reply = result["seconds"], result["bytes"] / 1e9, result["reply"]
+        if ours["trained"] != result["trained"]:
+            sys.exit(f"{name}: we trained {ours['trained']:,} parameters, and {label} {result['trained']:,}")
+        if not work.natural and ours["reply"] != reply:
+            sys.exit(f"{name}: our replies had {ours['reply']:.0f} tokens, and {label}'s {reply:.0f}")
         turns = f" in {result['turns']:.1f} turns" if work.turns > 1 else ""
-        print(f"  {side:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply{turns}")
+        print(f"  {label:10}{seconds:7.1f} s a step {gigabytes:6.2f} GB, {reply:.0f} tokens a reply{turns}")
         every = ", ".join(f"{run['seconds']:.1f}" for run in each)
         print(f"  {'':10}the runs: {every} s; a first step: {result['first']:.1f} s")
-    speed, memory = theirs["seconds"] / ours["seconds"], ours["bytes"] / theirs["bytes"]
-    print(f"  {speed:.2f} times the speed in {memory:.2f} of the memory", flush=True)
+        if label != "lora-grpo":
+            speed, memory = seconds / ours["seconds"], ours["bytes"] / result["bytes"]
+            print(f"  {'':10}we have {speed:.2f} times its speed in {memory:.2f} of its memory")
     if limit := ours.get("limit"):
-        print(f"  the matrix products alone ({limit:.1f} s) would allow {theirs['seconds'] / limit:.1f} times")
-    if name == "few_shot" and not args.beside:
-        bare = _measure("ours", name, args, change={"examples": 0})
-        print(f"  {ours['seconds'] / bare['seconds']:.2f} times as long as without the worked problems")
+        print(f"  our matrix products alone would take {limit:.1f} s")
+    sys.stdout.flush()
 
 
 def _medians(results: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -489,7 +490,8 @@ def _main() -> None:
     parser.add_argument("works", nargs="*", help=f"{', '.join(names)} (default: all)")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="Hub name or folder")
     parser.add_argument("--geo3k", default="hiyouga/geometry3k", help="Hub name or folder")
-    parser.add_argument("--beside", metavar="COMMIT", help="compare with this commit of the recipe, and not with TRL")
+    parser.add_argument("--beside", metavar="COMMIT", help="compare with this commit of the recipe too")
+    parser.add_argument("--no_trl", action="store_true", help="leave TRL out")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--trl_warmup", type=int, help="TRL's, if it is to have another number")

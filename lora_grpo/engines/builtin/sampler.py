@@ -24,7 +24,7 @@ _KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works
 
 
 def _kept_bytes(device: torch.device) -> float:
-    return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type != "cpu" else 0
 
 
 class Sampler:
