@@ -15,7 +15,7 @@ from typing import Any
 import rewards
 from engine import Engine
 from lora_grpo import ranks
-from lora_grpo.agents.agent import Agent, for_rewards
+from lora_grpo.agents.agent import Agent
 from lora_grpo.agents.episodes import Episodes
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError
@@ -169,7 +169,8 @@ class Rollout:
         replies = await asyncio.shield(asyncio.wrap_future(request.replies))  # the future is not ours to cancel
         if isinstance(episodes, Agent):
             parts = episodes.settle(request, parts)
-            await self._scorer.score_group(for_rewards(request.prompt, replies), replies, parts)
+            row = replace(request.prompt, text="")  # an answer does not go on from it, nor from a thought that it opens
+            await self._scorer.score_group(row, replies, parts)
         elif episodes:
             await self._scorer.score_group(request.prompt, replies, parts, episodes.environments(request))
             await episodes.end(request, replies)  # only now, since a reward may read an environment

@@ -19,7 +19,6 @@ from lora_grpo.agents import agent
 from lora_grpo.errors import RunError
 from lora_grpo.layers import decoder
 from options import Options
-from rewards import Rewards
 
 pytestmark = pytest.mark.slow
 
@@ -128,15 +127,6 @@ def test_an_agent_that_gives_up_at_a_limit_is_never_ahead(llama, tmp_path):
     more = f"{own(tmp_path, after=after)} --max_turns 1 --rollout_batch_size 1 --max_steps 1"
     rows = replies(run(llama, tmp_path, more), 1)
     assert sorted(row["reward"] for row in rows) == [-3, -3, -3, -1]
-
-
-def test_rewards_read_the_agents_own_question_where_the_row_has_none(llama, tmp_path, monkeypatch):
-    more = "def quiz(base_url, api_key, seed): ask(base_url, api_key, [{'role': 'user', 'content': str(seed)}])"
-    read, score = [], Rewards.score_group
-    monkeypatch.setattr(Rewards, "score_group", lambda *args: read.append(args[1].messages) or score(*args))
-    own(tmp_path, more=more)
-    rows = replies(run(llama, tmp_path, f"--agent {tmp_path}/mine.py:quiz --max_steps 1"), 1)
-    assert {f"<bos>user: {question['content']}<end>assistant: " for (question,) in read} == {r["prompt"] for r in rows}
 
 
 def test_a_warm_up_only_evaluates_with_the_agent_and_a_chat_does_without(llama, tmp_path, monkeypatch, capsys):

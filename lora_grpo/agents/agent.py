@@ -12,7 +12,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -261,14 +261,6 @@ class Agent:
             self.endpoint.close()
         finally:
             self.workers.close()
-
-
-def for_rewards(prompt: Prompt, replies: Sequence[Reply]) -> Prompt:
-    """The row as rewards read it. If it asks nothing, a judge needs what the agent asked."""
-    asked = next((reply.prompt for reply in replies if reply.prompt), None)
-    if asked and not any(message["content"].strip() for message in prompt.messages if message["role"] != "system"):
-        prompt = replace(prompt, messages=asked.messages, tools=asked.tools)
-    return replace(prompt, text="")  # an answer does not go on from it, nor from a thought that it opens
 
 
 def _messages(prompt: Prompt) -> list[dict[str, Any]]:
