@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import resource
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -81,6 +82,7 @@ def _random_model(family: str, folder: Path) -> str:
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SMOL | _RANDOM[family])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -143,10 +145,8 @@ def _ours(work: _Work, rows: list[Any], args: argparse.Namespace, folder: Path) 
         flags += " --mode sft"
     from safetensors.torch import load_file
 
-    import train_colocate
-    from options import Options
-
-    train_colocate.main(Options.parse([*flags.split(), *args.flags.split()]))
+    sys.argv[1:] = [*flags.split(), *args.flags.split()]
+    runpy.run_module("train_colocate", run_name="__main__")  # the command line is the same in every commit
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     last = [json.loads(line) for line in (folder / f"run/trajectories/step{len(steps)}.jsonl").read_text().splitlines()]
     return {
@@ -164,7 +164,6 @@ def _ours(work: _Work, rows: list[Any], args: argparse.Namespace, folder: Path) 
 
 def _trl(work: _Work, given: list[Any], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     import io
-    import runpy
 
     import datasets
     import peft

@@ -92,10 +92,11 @@ def sums(llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(llama, sums, tmp_path_factory):
     """The second is started as the manual serves an adapter."""
-    for_training = f"--model-path {llama} --enable-lora --max-lora-rank 4 --lora-target-modules all"
+    room = "--max-lora-rank 4 --lora-target-modules all"  # for a trainer's adapters
     serving = from_manual("python -m sglang.launch_server").replace("\\\n", "").replace("runs/sums", str(sums))
     serving = serving.replace(Options.pretrain, str(llama))
-    two = [UsersServer(tmp_path_factory.mktemp("server") / "log", flags) for flags in (for_training, serving)]
+    both = f"--model-path {llama} --enable-lora {room}", f"{serving} {room}"
+    two = [UsersServer(tmp_path_factory.mktemp("server") / "log", flags) for flags in both]
     try:
         for server in two:
             server.wait()

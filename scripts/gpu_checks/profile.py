@@ -106,7 +106,9 @@ def run(folder: Path, report: Report) -> None:
 class RandomBase(models.Base):
     def weights(self) -> Any:
         with ranks.device():
-            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
+            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
+        model.name_or_path = self.name  # a fingerprint is read from there
+        return model
 
 
 def _ours(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:

@@ -29,8 +29,8 @@ class Product:
 
     def __init__(self, layers: dict[str, Frozen]) -> None:
         self.layers = layers
-        self._widths = [layer.out_features for layer in layers.values()]
-        self._weight: Tensor | None = None  # of all layers, if a copy is allowed
+        self.widths = [layer.out_features for layer in layers.values()]
+        self._weight: Tensor | None = None  # of all layers, if a copy is allowed: packed, or else [in, out]
         self._bias: Tensor | None = None
         self._halves: tuple[Tensor, Tensor] | None = None  # [in, ranks] and [ranks, out], with the scale
 
@@ -41,10 +41,11 @@ class Product:
         if all(part.is_meta for part in parts):
             return
         if self._weight is not None and any(part.is_meta for part in parts):
-            olds = self._weight.to_dense().split(self._widths)
+            olds = (self._weight.to_dense() if self._weight.is_mkldnn else self._weight.T).split(self.widths)
             parts = [old if part.is_meta else part for part, old in zip(parts, olds, strict=True)]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0].detach()
-        self._weight = matmul.packed(weight) if weight.numel() >= _WORTH_PACKING else weight
+        weight = matmul.packed(weight) if weight.numel() >= _WORTH_PACKING else weight
+        self._weight = weight if weight.is_mkldnn else weight.T
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         for layer in layers:
             layer.weight = nn.Parameter(layer.weight.to("meta"), requires_grad=False)
@@ -59,7 +60,7 @@ class Product:
         if not ours:
             return
         a = torch.cat([a for a, _ in ours.values()])
-        widths = zip(self.layers, self._widths, strict=True)
+        widths = zip(self.layers, self.widths, strict=True)
         b = torch.block_diag(*(ours[name][1] if name in ours else a.new_zeros(width, 0) for name, width in widths))
         if self._halves:
             self._halves[0].copy_(a.T)
@@ -79,7 +80,7 @@ class Product:
             output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
             output = output if onto is None else onto.add_(output)
         if self._halves:
-            output.addmm_(x @ self._halves[0], self._halves[1], alpha=self._scale)
+            output.addmm_(torch.mm(x, self._halves[0]), self._halves[1], alpha=self._scale)
         return output
 
 
@@ -89,8 +90,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None)
             return matmul.linear(x, weight, bias)
         return torch.ops.mkldnn._linear_pointwise.binary(x, onto, weight, bias, "add")
     if onto is None:
-        return F.linear(x, weight, bias)
-    return (onto if bias is None else onto.add_(bias)).addmm_(x, weight.T)
+        return torch.mm(x, weight) if bias is None else torch.addmm(bias, x, weight)
+    return (onto if bias is None else onto.add_(bias)).addmm_(x, weight)
 
 
 class _Rotation:
@@ -135,7 +136,7 @@ class Block:
         normed = _normed(x, self._norms[1])
         if not mlp:
             return self._mlp(normed[None]).add_(x)
-        gate, up = mlp[0](normed).chunk(2, 1)
+        gate, up = mlp[0](normed).split_with_sizes(mlp[0].widths, 1)
         return mlp[1](self._activation(gate).mul_(up), x)[None]
 
     def _attend(self, heads: Tensor, rotary: Sequence[Tensor], tree: Any, rule: Rule) -> Tensor:
