@@ -10,5 +10,6 @@ install --no-deps "$SGLANG" gem-llm==0.1.0  # each pins releases that the other,
 install --no-deps --upgrade --target .venv/agents-sdk openai-agents==0.30.0 'openai>=3.48,<4' 'griffelib>=2,<3'
 ruff check .
 ruff format --check .
-mypy
+mypy &  # beside the tests, since alone it would leave a core idle
 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"  # the tests of one file share models and servers
+wait $! || { echo "error: mypy failed; its messages are above pytest's" >&2; exit 1; }

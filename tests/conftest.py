@@ -1,9 +1,12 @@
 import functools
 import os
+import runpy
 import sys
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the oracles are exact on a CPU; scripts/check_gpu.py is for GPUs
 os.environ["OMP_NUM_THREADS"] = "1"  # in the tests' child processes too: each worker has one core
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "site")
+runpy.run_path(os.path.join(os.environ["PYTHONPATH"], "sitecustomize.py"))
 sys.modules["fla"] = None  # transformers would hand flash-linear-attention the oracles' CPU tensors
 
 import hypothesis
@@ -17,7 +20,7 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 # They go first, so that the short files even out the workers at the end.
-SLOW_FILES = ("sglang", "stopping", "check_gpu", "sglang_families", "two_ranks", "servers", "episodes")
+SLOW_FILES = ("sglang", "check_gpu", "sglang_families", "stopping", "servers", "two_ranks", "episodes", "agent")
 
 
 def pytest_collection_modifyitems(items):

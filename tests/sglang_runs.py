@@ -44,6 +44,7 @@ FAULTS = {
     "no_tower": renamed("merger", "joiner"),
 }
 faulthandler.enable()
+gc.freeze()
 sglang_engine.OwnServer = Recorded.get
 ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 

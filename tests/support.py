@@ -53,9 +53,8 @@ def on_two_ranks(folder, jobs, script="many_runs.py"):
     """Run {name: flags} one after another in one torchrun, which saves importing torch for each."""
     (folder / "jobs.json").write_text(json.dumps(jobs))
     command = torchrun(2, ROOT / "tests" / script, folder / "jobs.json")
-    result = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=900
-    )
+    env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result.stdout
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 def check_gpu(folder, *arguments, site=""):
     """The exit status, and each check's verdict and text. `site` runs first in every Python process."""
     (folder / "site").mkdir()
-    (folder / "site/sitecustomize.py").write_text(f"import sys\nsys.modules['datasets'] = None\n{site}")
+    usual = (ROOT / "tests/site/sitecustomize.py").read_text()
+    (folder / "site/sitecustomize.py").write_text(f"{usual}import sys\nsys.modules['datasets'] = None\n{site}")
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty"), "PYTHONPATH": str(folder / "site")}
     command = [sys.executable, ROOT / "scripts/check_gpu.py", *arguments]
     result = subprocess.run(command, cwd=folder, env=env | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)

@@ -51,6 +51,7 @@ class SharedServer(OwnServer):
 def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
+    gc.freeze()  # so that no collection below walks what was imported
     flags, why_not = launch.flags, proof.why_not
 
     def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
