@@ -50,7 +50,7 @@ class Options:
     adam_offload: bool = _model(False, "keep optimizer state off the GPU while the engine samples")
     seed: int = _model(42, "seeds the adapter, the data order and every reply", at_least=0, below=2**32)
 
-    lora_rank: int = _lora(64, "rank of the adapter", at_least=1)
+    lora_rank: int = _lora(64, "rank of the adapter, unless --pretrained_lora_path brings its own", at_least=1)
     lora_alpha: float | None = _lora(None, "the adapter is scaled by alpha / rank (default: twice the rank)", above=0)
     lora_dropout: float = _lora(0.0, "dropout on the adapter's input", at_least=0, below=1)
     target_modules: tuple[str, ...] = _lora(
@@ -89,21 +89,22 @@ class Options:
     no_shuffle: bool = _data(False, "take the prompts in the order of the file")
 
     rewards: tuple[Any, ...] = _reward(
-        (), "NAME[=WEIGHT] ... of accuracy, format, brevity, judge or FILE.py:FUNCTION (default: accuracy)"
+        (),
+        "NAME[=WEIGHT] ... of accuracy, format, brevity, judge, FILE.py:FUNCTION or MODULE:FUNCTION (default: accuracy)",
     )
     reward_pretrain: str = _reward("", "a sequence classifier with one label, whose logit is the reward named model")
     judge_url: str = _reward("", "the judge's OpenAI-compatible address, as http://host/v1; key from $JUDGE_API_KEY")
     judge_model: str = _reward("", "the model that judges (default: the only one there)")
     judge_prompt: str = _reward("", "the judge's rubric, as text or a file")
     reward_workers: int = _reward(32, "calls of rewards at once, each in a thread", at_least=1)
-    reward_timeout: float = _reward(600.0, "most seconds for one call of a reward, tool or environment", above=0)
+    reward_timeout: float = _reward(600.0, "most seconds for a call of a reward, tool, environment or agent", above=0)
     brevity_chars: int = _reward(200, "brevity is 1 up to this many characters", at_least=0)
     overlong_buffer: bool = _reward(False, "DAPO's penalty, from 0 to -1 over the last tokens that a reply may use")
     overlong_buffer_len: int | None = _reward(None, "how many tokens that is (default: a fifth)", at_least=1)
 
-    tools: tuple[Any, ...] = _episodes((), "FILE.py:FUNCTION ..., which the model may call")
-    environment: Any = _episodes("", "FILE.py:CLASS, in Gymnasium's text shape or TRL's, or a factory of it")
-    agent: Any = _episodes("", "FILE.py:FUNCTION, which plays an episode by calling our OpenAI endpoint")
+    tools: tuple[Any, ...] = _episodes((), "FILE.py:FUNCTION or MODULE:FUNCTION ..., which the model may call")
+    environment: Any = _episodes("", "FILE.py:NAME or MODULE:NAME of a class like Gymnasium's or TRL's, or a factory")
+    agent: Any = _episodes("", "FILE.py:FUNCTION or MODULE:FUNCTION, which plays through our OpenAI endpoint")
     max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
     rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
@@ -150,7 +151,9 @@ class Options:
     init_kl_coef: float = _update(0.01, "weight of that penalty", at_least=0)
     kl_estimator: Literal["k2", "k3"] = _update("k3", "estimator of that penalty")
 
-    engine_type: Literal["auto", "builtin", "sglang"] = _engine("auto", "auto is SGLang on CUDA, where it can serve")
+    engine_type: Literal["auto", "builtin", "sglang"] = _engine(
+        "auto", "auto is SGLang on CUDA if it can serve and fits, but not in 4 bits"
+    )
     engine_tp_size: int = _engine(1, "ranks that share one SGLang server", at_least=1)
     engine_mem_util: float = _engine(0.4, "share of free GPU memory for SGLang", above=0, below=1)
     enable_engine_sleep: bool = _engine(False, "the engine gives its memory back while the trainer works")
@@ -242,7 +245,7 @@ class Options:
     @property
     def teacher_alone(self) -> bool:
         """Whether a teacher is the run's only signal."""
-        return bool(self.teacher) and not (self.rewards or self.environment or self.overlong_buffer)
+        return bool(self.teacher) and not (self.rewards or self.environment or self.agent or self.overlong_buffer)
 
     @property
     def world_reads_rows(self) -> bool:
@@ -291,7 +294,7 @@ class Options:
             )
         if training and self.dynamic_sampling and self.teacher_alone:
             raise RunError("with no --rewards every group is tied: drop --dynamic_sampling")
-        if replies % (self.train_batch_size or replies):
+        if self.mode != "sft" and replies % (self.train_batch_size or replies):
             raise RunError(
                 f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "
                 "(--rollout_batch_size x --n_samples_per_prompt)"

@@ -8,7 +8,7 @@ from the paper. The other modes stand at the end.
 """
 
 from lora_grpo import progress
-from lora_grpo.errors import notice, reported_once
+from lora_grpo.errors import RunError, notice, reported_once
 from lora_grpo.imports import siblings
 
 with siblings(__file__):  # the files beside this one, even if the caller has a rewards.py or an options.py too
@@ -97,6 +97,8 @@ def grpo_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
 
 
 def train(opts: Options) -> Outcome:
+    if not opts.trains:
+        raise RunError(f"train() would train, and the mode is {opts.mode}: call main()")
     if opts.mode == "sft":
         return warm_up(opts)
     with start(opts) as run:

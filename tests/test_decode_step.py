@@ -85,7 +85,7 @@ def captures(monkeypatch):
     monkeypatch.setattr(stores, "few_shapes", lambda device: True)
     monkeypatch.setattr(stores, "_LEAST_GPU_WIDTH", 8)
     monkeypatch.setattr(draw, "noise", draw._hashed)
-    monkeypatch.setattr(sampler, "_kept_bytes", lambda device: 2**30)
+    monkeypatch.setattr(sampler, "_room_to_keep", lambda device: 2**30)
     return counts
 
 
@@ -130,6 +130,13 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
     # The first one may also lay out the experts' adapter.
     second, *later = ([(call[0], [x.shape for x in tensors(call[1:])]) for call in calls] for calls in on_device[1:])
     assert len(second) > 50 and later == [second, second]
+
+
+def test_the_trial_before_a_capture_reads_no_mask_back(model, captures, tapes):
+    """transformers looks at a recurrent layer's mask, unless it takes the step for a capture, or the mask for a fake."""
+    checks.sampled(engine_of(model("qwen3_5"), dtype="fp32")[1], [[1, 2, 3]], Sampling(2, 2))
+    trial, capture = ([call for call in tape.calls if isinstance(call[3], bool)] for tape in tapes)
+    assert not trial and capture  # the tape is no capture to transformers
 
 
 def test_a_token_of_thirty_layers_takes_at_most_700_operations(tmp_path, tapes):

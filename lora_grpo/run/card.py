@@ -37,7 +37,7 @@ _SUMMARY = {"prompt_data": "Data", "environment": "Environment", "agent": "Agent
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
 
 
-def facts(base: Base, opts: Options) -> Facts:
+def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
     """What the card says of a run. Checkpoints keep it, since only the run can tell a relative path from a Hub name."""
     saved, shown = opts.saved(), dict[str, Any]()
     saved["prompt_data"] = sources.listed(saved["prompt_data"])
@@ -47,26 +47,31 @@ def facts(base: Base, opts: Options) -> Facts:
         is_own = name in _ALWAYS or value != values.saved(option.default, option.type)
         is_plain = isinstance(value, int | float) or get_origin(option.type) is Literal
         if name in _PLACES and value:
-            shown[name] = [_without_path(place) for place in (value if isinstance(value, list) else [value])]
+            places = value if isinstance(value, list) else [value]
+            shown[name] = [_without_path(place, in_run or name == "pretrain") for place in places]
         elif is_own and option.metadata["group"] in _GROUPS and (is_plain or name in _TEXTS):
             shown[name] = value
-    if opts.environment and opts.prompt_data == ARITHMETIC:  # then it makes its own prompts
+    if opts.world_reads_rows and opts.prompt_data == ARITHMETIC:  # then it may make its own prompts
         del shown["prompt_data"]
+        if opts.agent:
+            shown.pop("system_prompt", None)
     if not opts.overlong_buffer:
         shown.pop("overlong_buffer_len", None)
     if opts.mode == "sft":  # its rewards only evaluate
         unused = ["rewards", *idle.OF_RL.split()]
         shown = {"mode": "sft"} | {name: value for name, value in shown.items() if name not in unused}
-    system = read_text(Path(opts.system_prompt_file)).strip() if os.path.isfile(opts.system_prompt_file) else ""
+    file = os.path.expanduser(opts.system_prompt_file)
+    system = read_text(Path(file)).strip() if os.path.isfile(file) else ""
+    datasets = [name.partition(":")[0] for name in saved["prompt_data"] if _is_on_hub(name) and "/" in name]
     return {
         "base": _without_path(base.name),
         "base_on_hub": _is_on_hub(base.name),
-        "datasets": [name.partition(":")[0] for name in saved["prompt_data"] if _is_on_hub(name) and "/" in name],
+        "datasets": datasets if in_run else [],
         "class": base._auto_class().__name__,
         "quantisation": _quantisation(base),
         "dtype": _name(base.dtype),
         "method": "supervised learning" if opts.mode == "sft" else "distillation" if opts.teacher_alone else "GRPO",
-        "system": system or opts.system_prompt,
+        "system": system or shown.get("system_prompt", ""),
         "options": shown,
     }
 
@@ -87,6 +92,8 @@ def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
     for name, label in _SUMMARY.items():
         if name in options:
             summary += f"\n- {label}: {_as_text(', '.join(options[name]))}"
+    if "agent" in options and "rewards" not in options and facts["method"] == "GRPO":
+        summary += "\n- Rewards: the agent's own, or else the accuracy of its answer"
     parts = [
         f"# {base}, with a LoRA adapter merged in" if merged else f"# A LoRA adapter for {base}",
         summary,
@@ -118,8 +125,8 @@ def _is_on_hub(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name.partition(":")[0])
 
 
-def _without_path(place: str) -> str:
-    if _is_on_hub(place) or place.startswith(values.FROM_PYTHON):
+def _without_path(place: str, may_be_on_hub: bool = True) -> str:
+    if (may_be_on_hub and _is_on_hub(place)) or place.startswith(values.FROM_PYTHON):
         return place
     return os.path.basename(os.path.abspath(place))
 

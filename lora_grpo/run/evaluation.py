@@ -77,11 +77,12 @@ class Evaluator:
         return {tag: (before.get(tag), value) for tag, value in after.items() if tag.startswith(held_out)}
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
-        """The first set's reward, or without any the teacher's KL, if it beats that of the best checkpoint."""
-        name = f"{self.sets[0].name}/{self._measures[-1] if self._rewards else 'nll' if self.nll else 'teacher_kl'}"
+        """The first set's reward, or without any its loss or KL, if it beats that of the best checkpoint."""
+        has_reward = any(result.measure in self._rewards for result in results)  # an agent may return none
+        name = f"{self.sets[0].name}/{self._measures[-1] if has_reward else 'nll' if self.nll else 'teacher_kl'}"
         value = next((result.mean for result in results if result.name == name), None)
         score = {"of": name, "rewards": self._rewards, "value": value}
-        is_best = ranks.rank() == 0 and value is not None and self._beats_best(score, step)
+        is_best = ranks.rank() == 0 and value is not None and self._beats_best(score, step, has_reward)
         return score if ranks.gather(is_best)[0] else None
 
     def sum_up(self) -> None:
@@ -136,7 +137,7 @@ class Evaluator:
         notice(f"{where} at step {step}: {scores} on {len(data.indices)} problems\n{example}")
         return results
 
-    def _beats_best(self, score: dict[str, Any], step: int) -> bool:
+    def _beats_best(self, score: dict[str, Any], step: int, high_is_good: bool) -> bool:
         best = saved.best(self._opts)
         if not best:
             return True
@@ -145,7 +146,7 @@ class Evaluator:
         if not same_measure or (step == 0 and not self._opts.load_checkpoint):
             notice(f"{best.path} was chosen by another run or measure, and is now {self._log.aside.move(best.path)}")
             return True
-        return score["value"] > earlier["value"] if self._rewards else score["value"] < earlier["value"]
+        return score["value"] > earlier["value"] if high_is_good else score["value"] < earlier["value"]
 
 
 def _chunks(data: Prompts, step: int) -> Iterator[list[int]]:

@@ -118,7 +118,8 @@ def mlp_tokens(opts: Options) -> int:
 
 def shards_base(opts: Options) -> bool:
     """Not where each rank's engine multiplies with the trainer's own frozen weights, which must then be whole."""
-    return opts.engine_type != "builtin" or opts.sync_method != "adapter" or opts.enable_engine_sleep
+    is_shared = opts.samples and opts.engine_type == "builtin" and opts.sync_method == "adapter"
+    return not is_shared or opts.enable_engine_sleep
 
 
 @dataclass(frozen=True)

@@ -55,4 +55,5 @@ def _merge(base: Base, checkpoint: Checkpoint, opts: Options, folder: Path) -> N
     with files.whole_folder(folder, _OWN_FILES) as partial:
         merged.to(base.dtype).save_pretrained(partial)
         files.write_all(partial, tokenizer)
-        card.write(partial, {"card": card.facts(base, opts)} | checkpoint.state, merged=True)  # an older one has none
+        state = {"card": card.facts(base, opts, in_run=False)} | checkpoint.state  # an older one has no facts
+        card.write(partial, state, merged=True)

@@ -85,7 +85,7 @@ def _empty_reply(groups: Sequence[Group], rewards: Rewards, opts: Options) -> st
 
 def _memory(peak: float, opts: Options) -> str:
     if ranks.device().type == "cuda":
-        shares_gpu = opts.engine_type == "sglang" and not (opts.enable_engine_sleep or opts.engine_url)
+        shares_gpu = opts.samples and opts.engine_type == "sglang" and not (opts.enable_engine_sleep or opts.engine_url)
         room = torch.cuda.mem_get_info()[1] * (1 - opts.engine_mem_util if shares_gpu else 1) / 1e9
     else:
         room = (memory.free() + psutil.Process().memory_info().rss) / 1e9

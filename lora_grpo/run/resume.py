@@ -123,8 +123,8 @@ def launch(opts: Options) -> dict[str, Any]:
         value = options[option]
         for spec in [value] if isinstance(value, str) else value:
             file = spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec
-            if os.path.isfile(file):  # a rubric may be too long for a file's name
-                digests[file] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+            if os.path.isfile(path := os.path.expanduser(file)):  # a rubric may be too long for a file's name
+                digests[file] = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
     return {"options": options, "files": digests}
 
 

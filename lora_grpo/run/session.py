@@ -56,7 +56,8 @@ class Session:
     def begin(self, opts: Options) -> None:
         """Once the options have been checked, so that a mistake leaves no new folder behind."""
         self._stack.enter_context(hardware.tuned_for_device(opts))
-        notice(f"{opts.pretrain} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {opts.engine_type} engine")
+        engine = opts.engine_type if opts.samples else "no"
+        notice(f"{opts.pretrain} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {engine} engine")
         self._claim_folder()
         lock.require_writable(Path(opts.save_path), "--save_path")
         if opts.trains and ranks.rank() == 0:

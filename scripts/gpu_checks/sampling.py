@@ -22,7 +22,7 @@ from lora_grpo.records import Prompt, Reply, Request, Sampling
 from lora_grpo.run import hardware
 from options import Options
 
-GRAPHS = {  # a family, and more options
+GRAPHS: dict[str, tuple[str, dict[str, Any]]] = {  # a family, and more options
     "graphs/fused": ("qwen3", {}),
     "graphs/4bit": ("qwen2", {"load_in_4bit": True}),
     "graphs/own_blocks": ("gemma2", {}),

@@ -96,11 +96,11 @@ class Decoding:
 
     def _refill(self) -> None:
         """Episodes that have their answer join, then new prompts. Each draws its turn's first token."""
-        joining = self._come_back()
+        joining = self._come_back(self._wanted - len(self._going))
         room = min(self._wanted, self._slots - len(self._away)) - len(self._going) - len(joining)
         for _ in range(min(room // self._sampling.n, len(self._waiting))):
             joining += self._begin(self._waiting.popleft())
-        joining += self._come_back()
+        joining += self._come_back(self._wanted - len(self._going) - len(joining))
         if joining:
             logits = self._batch.read(joining, [request.prompt for request in self._waiting])
             tokens, logps = draw.tokens(
@@ -122,11 +122,13 @@ class Decoding:
         self._away |= {row: row.world.next_turn() for row in group if row.world}
         return [row for row in group if not row.world]
 
-    def _come_back(self) -> list[Row]:
+    def _come_back(self, most: int) -> list[Row]:
         if self._patient and self._away:
             self._patient = not wait(self._away.values(), _GRACE_SECONDS).not_done
-        back = []
+        back: list[Row] = []
         for row in [row for row, answer in self._away.items() if answer.done()]:
+            if len(back) >= most:
+                break
             if not (turn := self._away.pop(row).result()):
                 self._end(row)
                 continue

@@ -93,6 +93,9 @@ class BuiltinEngine:
         weights |= {name: matmul.packed(weights[name]) for name in self._packed & weights.keys()}
         if unknown := self._model.load_state_dict(weights, strict=False, assign=True).unexpected_keys:
             raise RunError(f"the sync is broken: the built-in engine has no weight named {unknown[0]}")
+        for product in self._products:
+            if self._copies and product.is_complete():  # now, or its old copy would last until the sync ends
+                product.join()
 
     def write(self, weights: dict[str, Tensor], file: Path) -> None:
         save_file({name: weight.to("cpu", copy=True) for name, weight in weights.items()}, file)

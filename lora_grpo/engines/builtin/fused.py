@@ -34,6 +34,9 @@ class Product:
         self._bias: Tensor | None = None
         self._halves: tuple[Tensor, Tensor] | None = None  # [in, ranks] and [ranks, out], with the scale
 
+    def is_complete(self) -> bool:
+        return not any(weight.is_meta for layer in self.layers.values() for weight in layer.parameters())
+
     def join(self) -> None:
         """Take over the weights that the layers have been sent since the last time."""
         layers = list(self.layers.values())

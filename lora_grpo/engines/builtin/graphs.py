@@ -7,6 +7,7 @@ so whoever frees or replaces a tensor that a step reads must drop the step.
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +20,7 @@ _TOLERANCE = 1e-3  # a replay launches the very kernels of the plain step
 
 class Graphs:
     def __init__(self, enabled: bool) -> None:
-        self.enabled, self.proved = enabled, False
+        self.enabled, self.proved, self._has_looked = enabled, False, False
         self._replays: WeakKeyDictionary[Step, Callable[[], None]] = WeakKeyDictionary()
         self._pool: Any = None
         self._stream: Any = None
@@ -35,18 +36,19 @@ class Graphs:
             self._prove(step)
 
     def _begin(self, step: Step) -> None:
-        if _waits_for_device(step):  # a capture would fail, and that can leave torch's random numbers unusable
+        if self._has_looked:  # only once, at start-up: later, the waits of a reward model's thread would count
+            step()
+        elif _waits_for_device(step):  # a capture would fail, and that can leave torch's random numbers unusable
             return self._give_up("this model's layers read values back to the host")
+        self._has_looked = True
         try:
             self._replays[step] = self._capture(step)
         except RuntimeError as error:
             self._give_up(f"a step cannot be captured ({first_line(error)})")
 
     def _capture(self, step: Step) -> Callable[[], None]:
-        """This records the step, and runs none of it.
-
-        `torch.cuda.graph` would empty the allocator's cache each time, and after a failure stay on its stream.
-        """
+        """This records the step, and runs none of it. After a failure, `torch.cuda.graph` would stay on its stream."""
+        torch.cuda.empty_cache()  # a capture can neither use the allocator's spare memory nor free that of old graphs
         if not self._replays:  # a pool of temporaries ends with the last of its graphs
             self._pool = torch.cuda.graph_pool_handle()
         self._stream = self._stream or torch.cuda.Stream()
@@ -81,7 +83,8 @@ class Graphs:
 def _waits_for_device(step: Step) -> bool:
     """Run the step, and say whether the host had to wait in it."""
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    as_in_a_capture = patch("torch.cuda.is_current_stream_capturing", lambda: True)  # transformers then reads no mask
+    with as_in_a_capture, warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             step()

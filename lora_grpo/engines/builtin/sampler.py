@@ -23,7 +23,7 @@ _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
 _KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works, and with it the graphs
 
 
-def _kept_bytes(device: torch.device) -> float:
+def _room_to_keep(device: torch.device) -> float:
     return _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type != "cpu" else 0
 
 
@@ -53,21 +53,28 @@ class Sampler:
         batch = self._batch(slots, sampling.max_tokens)
         batch.begin(episodes)
         Decoding(batch, tokenizer, requests, sampling, wanted, slots).run()
-        if slots * a_row <= _kept_bytes(device):
+        a_token, states = self._bytes_kept()
+        if batch.tokens * a_token + batch.own.slots * states <= _room_to_keep(device):
+            batch.begin(episodes=False)  # which lets go of the prompts
             self._kept = batch
 
-    def _bytes_a_row(self, requests: Sequence[Request], sampling: Sampling) -> float:
-        """Measured on one token, since layers differ in what they keep."""
+    def _bytes_kept(self) -> tuple[int, int]:
+        """For a token, and for a row's recurrent states. They are measured, since layers differ in what they keep."""
         self._example = token = self._example or prefill.example(self._model)
         a_token, states = (
             sum(x.nbytes for xs in kept.values() for x in xs) for kept in (token.keys_values, token.states)
         )
+        return a_token, states
+
+    def _bytes_a_row(self, requests: Sequence[Request], sampling: Sampling) -> float:
+        a_token, states = self._bytes_kept()
         prompts = [request.prompt for request in requests]
         common = prefill.long_beginning(prompts, self._base.image_token)
         prompt = max(len(prompt.ids) for prompt in prompts) - (common.end if common else 0)
-        # Each of an agent's rows may have a prompt of its own. On a CPU, the cache's size is no hard limit.
-        own = requests[0].longest_own_prompt if decoder.device(self._model).type != "cpu" else 0
-        return states + a_token * (sampling.max_tokens + 2 * max(prompt / sampling.n, own))
+        if decoder.device(self._model).type == "cpu":  # a prompt is held as it was read, and on a shelf
+            return states + a_token * (sampling.max_tokens + 2 * prompt / sampling.n)
+        # Here the limit is hard. A shelf may be half empty, and each of an agent's rows may have a prompt of its own.
+        return states + a_token * (sampling.max_tokens + 3 * max(prompt / sampling.n, requests[0].longest_own_prompt))
 
     def _batch(self, slots: int, tokens: int) -> SharedBatch:
         batch, self._kept = self._kept, None

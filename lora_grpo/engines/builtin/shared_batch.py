@@ -58,6 +58,13 @@ class SharedBatch:
         self._held: dict[Row, _Held] = {}
         self._rows: Sequence[Row] = ()  # that the current step holds
         self.own.pages_in_use = 0
+        for shelf in self._shelves:
+            shelf.entry = {}
+
+    @property
+    def tokens(self) -> int:
+        """That its memory could hold."""
+        return self.own.slots * self.own.tokens + sum(shelf.room for shelf in self._shelves)
 
     # Rows come and go
 

@@ -30,10 +30,6 @@ def batch_size(count: int, device: torch.device) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _width(tokens: int, device: torch.device) -> int:
-    return max(_LEAST_GPU_WIDTH, batch_size(tokens, device)) if few_shapes(device) else tokens
-
-
 class Own:
     """What follows the prompt in each slot, and the slot's recurrent states. It is allocated once."""
 
@@ -68,7 +64,9 @@ class Own:
             for store in (*self.keys.values(), *self.values.values()):
                 store[self.pages_in_use : pages].zero_()
             self.pages_in_use = pages
-        return min(self.page, _width(tokens, self.device)) if few_shapes(self.device) else pages * self.page
+        if few_shapes(self.device):
+            return min(self.page, max(_LEAST_GPU_WIDTH, batch_size(tokens, self.device)))
+        return pages * self.page
 
     def addresses(self, slots: Tensor, indices: Tensor) -> dict[int, Tensor]:
         """By layer: where these tokens of these slots have their keys and then their values, [tokens, numbers]."""
@@ -104,7 +102,7 @@ def _strides(store: Tensor) -> Tensor:
     """For each of a token's numbers in [pages, slots, heads, page, dim]: its first address, and three strides."""
     a_page, a_slot, a_head, a_place, a_channel = store.stride()
     heads, channels = torch.arange(store.shape[2])[:, None], torch.arange(store.shape[4])
-    first = (store.storage_offset() + heads * a_head + channels * a_channel).flatten()
+    first = (heads * a_head + channels * a_channel + store.storage_offset()).flatten()
     return torch.stack([first, *(torch.full_like(first, stride) for stride in (a_page, a_slot, a_place))])
 
 
@@ -181,7 +179,8 @@ class Shelf:
         self.entry, self.stores, self.entries, self.width = {}, {}, 0, 0
         if not pieces:
             return
-        self.entries, self.width = batch_size(len(pieces), self._device), _width(width, self._device)
+        unit = _LEAST_GPU_WIDTH if few_shapes(self._device) else 1
+        self.entries, self.width = batch_size(len(pieces), self._device), unit * math.ceil(width / unit)
         tokens = self.entries * self.width
         if tokens > self.room:
             self._memory, self.room = {}, tokens
