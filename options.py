@@ -90,7 +90,7 @@ class Options:
 
     rewards: tuple[Any, ...] = _reward(
         (),
-        "NAME[=WEIGHT] ... of accuracy, format, brevity, judge, FILE.py:FUNCTION or MODULE:FUNCTION (default: accuracy)",
+        "NAME[=WEIGHT] ... of accuracy, format, brevity, judge, FILE.py:NAME or MODULE:NAME (default: accuracy)",
     )
     reward_pretrain: str = _reward("", "a sequence classifier with one label, whose logit is the reward named model")
     judge_url: str = _reward("", "the judge's OpenAI-compatible address, as http://host/v1; key from $JUDGE_API_KEY")

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import re
 import sys
 from functools import partial
@@ -139,6 +140,17 @@ def test_a_warm_up_only_evaluates_with_the_agent_and_a_chat_does_without(llama, 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello.\n")))
     train_colocate.main(Options.parse(["--mode", "chat", "--save_path", str(out)]))
     assert "model> " in capsys.readouterr().out
+
+
+def test_the_best_of_a_warm_up_goes_by_its_loss_if_the_agent_gives_no_reward(llama, tmp_path):
+    said = "That is a question to which I would rather give a long answer, in words of my own, than a short one."
+    worked = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{row}", "completion": said} for row in range(5)])
+    own(tmp_path, after="return 'text'")
+    more = f"--mode sft --agent {tmp_path}/mine.py:agent --prompt_data {worked} --eval_holdout 2 --eval_steps 2"
+    out = run(llama, tmp_path / "run", f"{more} --rewards agent --max_steps 2 --save_best")
+    assert json.loads((out / "best_ckpt/resume.json").read_text())["step"] == 2
+    with pytest.raises(RunError, match="the mode is bench"):
+        train_colocate.train(Options.given(mode="bench", save_path=str(out)))
 
 
 def test_the_agents_sdk_extends_one_path_in_each_of_its_modes(llama, tmp_path, capsys):

@@ -125,6 +125,11 @@ def test_a_checkpoint_without_a_card_exports_with_one_and_a_users_readme_is_kept
     assert "Step 2 of" in text and "None were saved" in text and "private_place" not in text
 
 
+def test_outside_its_run_a_relative_path_does_not_pass_for_a_hub_name(llama):
+    opts = Options(pretrain=str(llama), prompt_data="acme_private/train", rewards=("acme_graders/score.py:f",))
+    assert "acme" not in str(card.facts(models.describe(opts), opts, in_run=False))
+
+
 def test_the_manuals_upload_leaves_out_the_optimizer_and_the_runs_paths(out):
     words = shlex.split(re.search(r"hf upload .*", (ROOT / "docs/sharing.md").read_text())[0])
     every = {file.name for file in (out / "final_ckpt").iterdir()}

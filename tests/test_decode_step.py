@@ -17,6 +17,7 @@ from worlds import THREE_TURNS, assert_plain_episodes
 from lora_grpo.engines.builtin import draw, sampler, stores
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.rows import Row
+from lora_grpo.engines.builtin.shared_batch import SharedBatch
 from lora_grpo.engines.builtin.step import Step
 from lora_grpo.layers import models
 from lora_grpo.records import Reply, Request, Sampling, Turn
@@ -133,7 +134,7 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
 
 
 def test_the_trial_before_a_capture_reads_no_mask_back(model, captures, tapes):
-    """transformers looks at a recurrent layer's mask, unless it takes the step for a capture, or the mask for a fake."""
+    """transformers looks at a recurrent layer's mask, unless it takes the step for a capture or the mask is fake."""
     checks.sampled(engine_of(model("qwen3_5"), dtype="fp32")[1], [[1, 2, 3]], Sampling(2, 2))
     trial, capture = ([call for call in tape.calls if isinstance(call[3], bool)] for tape in tapes)
     assert not trial and capture  # the tape is no capture to transformers
@@ -174,9 +175,12 @@ def test_check_gpu_compares_graphs_with_the_plain_step(model, captures, name):
 
 
 @pytest.mark.parametrize("family", slow_but(["llama"], ["llama", "qwen3_5"]))
-def test_episodes_come_back_to_their_cache_past_tokens_that_were_thrown_away(model, tmp_path, captures, family):
+def test_episodes_come_back_past_tokens_that_were_thrown_away(model, tmp_path, captures, monkeypatch, family):
+    sizes, steps = [], SharedBatch.steps
+    monkeypatch.setattr(sampler, "_CPU_ROWS", 8)  # of 12 episodes
+    monkeypatch.setattr(SharedBatch, "steps", lambda *given: sizes.append(len(given[1])) or steps(*given))
     assert_plain_episodes(model(family), run(model(family), tmp_path, f"{ONE_GRADIENT} {THREE_TURNS}"))
-    assert sum(captures) > 10
+    assert sum(captures) > 10 and max(sizes) <= 8
 
 
 def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures, monkeypatch):
