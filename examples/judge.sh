@@ -11,9 +11,16 @@ if [ -z "${JUDGE_URL:-}" ]; then
   PYTHONPATH=$ROOT python3 -m sglang_cpu --model-path "${JUDGE:-HuggingFaceTB/SmolLM2-360M-Instruct}" --port "$PORT" \
     --dtype float32 --max-total-tokens 8192 --context-length 640 \
     --grammar-backend xgrammar --constrained-json-disable-any-whitespace &>runs/judge.log &
-  trap 'kill $!' EXIT
+  trap 'kill $! 2>/dev/null' EXIT
   echo "Starting the judge, whose log is runs/judge.log"
-  until grep -q 'ready to roll' runs/judge.log; do kill -0 $! && sleep 1 || exit; done
+  until grep -qs 'ready to roll' runs/judge.log; do
+    if ! kill -0 $! 2>/dev/null; then
+      tail -n 3 runs/judge.log >&2
+      echo "error: the judge did not start. Install SGLang (docs/engines.md), or set JUDGE_URL." >&2
+      exit 1
+    fi
+    sleep 1
+  done
 fi
 
 (launch --standalone "$ROOT/train_colocate.py" \

@@ -41,14 +41,13 @@ can_compile() {
 }
 
 # pip install into .venv, which is made if need be. It does nothing the second time.
-# Python compiles what it imports, which is a small part of what pip would.
 install() {
   local stamp
   stamp="$ROOT/.venv/.installed-$(cat "$ROOT"/requirements*.txt "$ROOT/sglang_cpu/requirements.txt" - <<<"$*" | cksum | tr ' ' -)"
   [ -e "$stamp" ] && return
   [ -x "$ROOT/.venv/bin/pip" ] || make_venv || exit
   echo "pip install $* (the first time takes a few minutes)"
-  (cd "$ROOT" && .venv/bin/pip install --quiet --no-compile "$@") && touch "$stamp" && rm -f "$ROOT/.venv/.unfinished"
+  (cd "$ROOT" && .venv/bin/pip install --quiet "$@") && touch "$stamp" && rm -f "$ROOT/.venv/.unfinished"
 }
 
 make_venv() {

@@ -4,10 +4,11 @@ set -euo pipefail
 source "$(dirname "$0")/_venv.sh"
 cd "$ROOT"
 
-install -r requirements-dev.txt
-install --no-deps "$SGLANG" gem-llm==0.1.0  # each pins releases that the other, or the CPU, cannot use
+unset PYTHONDONTWRITEBYTECODE  # Python compiles what the tests import, which is a small part of what pip would
+install --no-compile -r requirements-dev.txt
+install --no-compile --no-deps "$SGLANG" gem-llm==0.1.0  # each pins releases that the other, or the CPU, cannot use
 # The Agents SDK needs a newer openai than SGLang pins, so the two lie in a folder that only its agent imports from.
-install --no-deps --upgrade --target .venv/agents-sdk openai-agents==0.30.0 'openai>=3.48,<4' 'griffelib>=2,<3'
+install --no-compile --no-deps --upgrade --target .venv/agents-sdk openai-agents==0.30.0 'openai>=3.48,<4' 'griffelib>=2,<3'
 ruff check .
 ruff format --check .
 mypy &  # beside the tests, since alone it would leave a core idle
