@@ -12,7 +12,7 @@ import pytest
 from support import ROOT
 
 LAUNCHERS = sorted({*ROOT.glob("scripts/[!_]*.sh"), *ROOT.glob("examples/*.sh")} - {ROOT / "scripts/test.sh"})
-PROGRAMS = ["lora_grpo/run/launch.py", "scripts/check_gpu.py", "examples/calculator.py", "examples/colour_code.py"]
+PROGRAMS = [ROOT / "lora_grpo/run/launch.py", ROOT / "scripts/check_gpu.py", *ROOT.glob("examples/*.py")]
 PIP = next(Path(ensurepip.__file__).with_name("_bundled").glob("pip-*.whl"), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PIP, reason="this Python brings no wheel of pip")]
 
@@ -34,7 +34,7 @@ class Clone:
         for script in (*LAUNCHERS, ROOT / "scripts/_venv.sh"):
             shutil.copy(script, root / script.relative_to(ROOT))
         for program in PROGRAMS:
-            (root / program).write_text("import torch\nprint('ran with', torch.__file__)\n")
+            (root / program.relative_to(ROOT)).write_text("import torch\nprint('ran with', torch.__file__)\n")
         (root / "requirements.txt").write_text("torch\n")
         (root / "sglang_cpu/requirements.txt").touch()
         for name, version in {"torch": "1", "sglang": "1.0.1", "flash_linear_attention": "0.6"}.items():
