@@ -106,6 +106,7 @@ def test_a_warm_up_in_four_bits_loads_as_it_was_trained_and_claims_no_held_out_s
     out = run(llama, tmp_path / "run", more)
     export(out)
     row = lines(out / "evaluations/step1.jsonl")[0]
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # or it would multiply in bf16
     for name in ("final_ckpt", "merged"):
         model = loaded_as_it_says(out / name, llama, monkeypatch)["model"]
         assert plain_logprobs(model, row).tolist() == pytest.approx(row["logprobs"], abs=1e-4)
