@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.integrations.moe import _grouped_mm
 
 from lora_grpo.adapters import by_expert
+from lora_grpo.layers import matmul
 
 # What to add to one matrix of every expert: A [experts, in, rank], B [experts, rank, out] and their scale.
 Factors = tuple[Tensor, Tensor, float]
@@ -33,7 +34,7 @@ def forward(
 
     def project(matrix: str, rows: Tensor) -> Tensor:
         weight = getattr(experts, matrix)
-        output = _grouped_mm(rows, weight if experts.is_transposed else weight.mT, ends)
+        output = matmul.by_expert(rows, weight.mT if experts.is_transposed else weight, ends)
         if experts.has_bias:
             output = output + getattr(experts, f"{matrix}_bias")[expert]
         for a, b, scale in adapters(matrix):

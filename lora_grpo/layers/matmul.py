@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations.moe import _grouped_mm
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _FEW_ROWS = 64
@@ -49,6 +50,32 @@ def add_frozen(output: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     if _by_onednn(rows) and not weight.requires_grad:
         return output.add_(_Frozen.apply(rows, weight))
     return output.addmm_(rows, weight.T)
+
+
+def by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's rows, which end at `ends`, times its frozen weight. `weights` is [experts, out, in]."""
+    return _ByExpert.apply(rows, weights, ends) if _by_onednn(rows) else _grouped_mm(rows, weights.mT, ends)
+
+
+@torch.library.custom_op("lora_grpo::by_expert", mutates_args=())
+def _each_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """One operator, like the grouped product that it replaces, so a decode step's calls do not depend on routing.
+
+    Rows are padded, since oneDNN makes a plan for each number of them and keeps few.
+    """
+    parts = zip(rows.tensor_split(ends[:-1].tolist()), weights, strict=True)
+    return torch.cat([linear(F.pad(x, (0, 0, 0, -len(x) % 8)), weight)[: len(x)] for x, weight in parts if len(x)])
+
+
+class _ByExpert(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        ctx.weights, ctx.ends = weights, ends
+        return _each_expert(rows, weights, ends)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return _each_expert(grads[0], ctx.weights.mT, ctx.ends), None, None
 
 
 class _Trained(torch.autograd.Function):
