@@ -57,7 +57,8 @@ class Session:
         """Once the options have been checked, so that a mistake leaves no new folder behind."""
         self._stack.enter_context(hardware.tuned_for_device(opts))
         engine = opts.engine_type if opts.samples else "no"
-        notice(f"{opts.pretrain} in {opts.dtype} on {ranks.size()} x {ranks.device().type}, {engine} engine")
+        precision = f"4 bits and {opts.dtype}" if opts.load_in_4bit else opts.dtype
+        notice(f"{opts.pretrain} in {precision} on {ranks.size()} x {ranks.device().type}, {engine} engine")
         self._claim_folder()
         lock.require_writable(Path(opts.save_path), "--save_path")
         if opts.trains and ranks.rank() == 0:
