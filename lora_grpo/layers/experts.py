@@ -34,7 +34,7 @@ def forward(
 
     def project(matrix: str, rows: Tensor) -> Tensor:
         weight = getattr(experts, matrix)
-        output = matmul.by_expert(rows, weight.mT if experts.is_transposed else weight, ends)
+        output = matmul.grouped(rows, weight.mT if experts.is_transposed else weight, ends)
         if experts.has_bias:
             output = output + getattr(experts, f"{matrix}_bias")[expert]
         for a, b, scale in adapters(matrix):

@@ -1,4 +1,4 @@
-"""Matrix products. In fp32 on an x86 CPU they go through oneDNN; anywhere else this is `F.linear`.
+"""Matrix products. In fp32 on an x86 CPU they go through oneDNN; anywhere else they are torch's own.
 
 torch's default there, MKL, repacks the weight for every product, which is most of the work when there are
 few rows, and it is slower on AMD's cores. The operators are the ones that `torch.compile` emits for a
@@ -6,6 +6,8 @@ frozen linear layer. They have no gradient of their own.
 """
 
 import platform
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from transformers.integrations.moe import _grouped_mm
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _FEW_ROWS = 64
+_ROWS_APART = 8  # an expert's rows are padded to a multiple: oneDNN makes a plan for each number, and keeps few
 
 
 def _by_onednn(x: Tensor) -> bool:
@@ -48,34 +51,26 @@ def trained(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def add_frozen(output: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     """`output + rows @ weight.T`, in place."""
     if _by_onednn(rows) and not weight.requires_grad:
-        return output.add_(_Frozen.apply(rows, weight))
+        return output.add_(_Frozen.apply(rows, weight, linear))
     return output.addmm_(rows, weight.T)
 
 
-def by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each expert's rows, which end at `ends`, times its frozen weight. `weights` is [experts, out, in]."""
-    return _ByExpert.apply(rows, weights, ends) if _by_onednn(rows) else _grouped_mm(rows, weights.mT, ends)
+    if _by_onednn(rows):
+        return _Frozen.apply(rows, weights, partial(_each_expert, ends=ends))
+    return _grouped_mm(rows, weights.mT, ends)
 
 
-@torch.library.custom_op("lora_grpo::by_expert", mutates_args=())
+@torch.library.custom_op("lora_grpo::each_expert", mutates_args=())
 def _each_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """One operator, like the grouped product that it replaces, so a decode step's calls do not depend on routing.
-
-    Rows are padded, since oneDNN makes a plan for each number of them and keeps few.
-    """
-    parts = zip(rows.tensor_split(ends[:-1].tolist()), weights, strict=True)
-    return torch.cat([linear(F.pad(x, (0, 0, 0, -len(x) % 8)), weight)[: len(x)] for x, weight in parts if len(x)])
-
-
-class _ByExpert(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        ctx.weights, ctx.ends = weights, ends
-        return _each_expert(rows, weights, ends)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _each_expert(grads[0], ctx.weights.mT, ctx.ends), None, None
+    """One operator, as torch's grouped product is, so that a decode step's calls do not depend on routing."""
+    outputs = []
+    for its_rows, weight in zip(rows.tensor_split(ends[:-1].tolist()), weights, strict=True):
+        if count := len(its_rows):
+            padded = F.pad(its_rows, (0, 0, 0, -count % _ROWS_APART))
+            outputs.append(linear(padded, weight)[:count])
+    return torch.cat(outputs)
 
 
 class _Trained(torch.autograd.Function):
@@ -95,10 +90,11 @@ class _Trained(torch.autograd.Function):
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        ctx.product = product
         ctx.weight = weight  # not as a saved tensor: a recomputation would run this product only to save it again
-        return linear(rows, weight)
+        return product(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return linear(grads[0], ctx.weight.T), None
+        return ctx.product(grads[0], ctx.weight.mT), None, None
