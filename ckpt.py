@@ -20,9 +20,10 @@ import lora
 from lora_grpo import adapters, ranks
 from lora_grpo.adapters import Adapter
 from lora_grpo.errors import RunError, notice
+from lora_grpo.flags import stored
 from lora_grpo.layers.models import Base
 from lora_grpo.layers.policy import Policy
-from lora_grpo.run import card, files, resume, saved, serving
+from lora_grpo.run import card, files, saved, serving
 from lora_grpo.run.rescue import Rescue
 from lora_grpo.run.saved import Checkpoint
 from options import Options
@@ -54,18 +55,21 @@ class Saver:
         rescue: Rescue,
         position: Callable[[], Any],
         sync: Sync | None = None,
+        resumed: Checkpoint | None = None,
     ) -> None:
         self._trainer, self._settings, self._opts, self._rescue = trainer, settings, opts, rescue
         self._position, self._sync = position, sync
         policy = trainer.policy
         self._config = _peft_config(policy, settings)
-        self._tokenizer = serving.tokenizer_files(policy.base, opts) if ranks.rank() == 0 else {}
-        self._state = resume.launch(opts) | {
+        facts = card.facts(policy.base, opts) | card.earlier_training(opts, resumed.state if resumed else None)
+        self._tokenizer = serving.tokenizer_files(policy.base, opts, facts["system"]) if ranks.rank() == 0 else {}
+        self._template = serving.template_copy(opts)
+        self._state = stored.launch(opts) | {
             "format_version": saved.FORMAT_VERSION,
             "base": {"name": policy.base.name} | policy.fingerprint,
             "shape": shape(policy.base, settings, policy.layers),
             "tokenizer": sorted(self._tokenizer),
-            "card": card.facts(policy.base, opts),
+            "card": facts,
         }
 
     def snapshot(self, step: int, **more: Any) -> Arriving:
@@ -145,10 +149,12 @@ class Saver:
             # Without an index, SGLang reads every safetensors file here, and takes Adam's moments for the adapter.
             index = {"metadata": {}, "weight_map": dict.fromkeys(weights, saved.WEIGHTS)}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-            (folder / saved.STATE).write_text(json.dumps(snapshot.state, indent=1))
-            files.write_all(folder, self._tokenizer)
-            if path.name in (saved.FINAL, saved.BEST):
-                card.write(folder, snapshot.state)
+            files.write_all(folder, self._tokenizer | self._template)
+            state = snapshot.state
+            if path.name in (saved.FINAL, saved.BEST):  # which people upload
+                state = card.without_private(state, self._opts)
+                card.write(folder, state)
+            (folder / saved.STATE).write_text(json.dumps(state, indent=1))
 
 
 def _require_finite(adapter: Adapter, step: int) -> None:
@@ -220,18 +226,21 @@ def settings_of(checkpoint: Checkpoint, settings: lora.Settings, skeleton: Any) 
     return settings
 
 
-def restore(checkpoint: Checkpoint, trainer: Trainer) -> None:
-    """Bring back the adapter and the optimizer."""
+def restore(checkpoint: Checkpoint, trainer: Trainer, opts: Options) -> None:
+    """Bring back the adapter, and for a run that trains, the optimizer."""
     policy = trainer.policy
     checkpoint.check_base(policy.base.name, policy.fingerprint)
     policy.load(policy.sharded(checkpoint.adapter()))
     if trainer.loss_scale:
         trainer.loss_scale = replace(trainer.loss_scale, **checkpoint.state.get("loss_scale", {}))
-    if checkpoint.state["updates"]:
-        moments = {kind: policy.sharded(checkpoint.tensors(kind)) for kind in _MOMENTS}
-        for name, weight in policy.adapter.items():
-            updates = torch.tensor(float(checkpoint.state["updates"]), device=weight.device)
-            trainer.optimizer.state[weight] = {"step": updates} | {kind: moments[kind][name] for kind in _MOMENTS}
+    if not (opts.trains and checkpoint.state["updates"]):
+        return
+    updates, home = float(checkpoint.state["updates"]), torch.device("cpu") if opts.adam_offload else ranks.device()
+    for weight in policy.adapter.values():
+        trainer.optimizer.state[weight] = {"step": torch.tensor(updates, device=weight.device)}
+    for kind in _MOMENTS:
+        for name, moment in checkpoint.tensors(kind).items():  # only one at a time passes through the device
+            trainer.optimizer.state[policy.adapter[name]][kind] = policy.sharded({name: moment})[name].to(home)
 
 
 def live_version(checkpoint: Checkpoint | None, policy: Policy, opts: Options) -> tuple[int, Adapter | None]:

@@ -18,6 +18,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in torch 2.11
+
 
 def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.device, frozen: bool = True) -> None:
     """Every rank calls this with the same model, whose parameters need values on rank 0 only.
@@ -117,7 +119,7 @@ def _gathered(sharded: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     mine = everyones[dist.get_rank()]
     for place, shard in zip(mine.split(widths), shards, strict=True):
         place[: len(shard)] = shard
-    dist.all_gather_single(everyones.flatten(), mine)
+    _all_gather(everyones.flatten(), mine)
     pairs = zip(sharded, everyones.split(widths, 1), strict=True)
     return [parts.flatten()[: tensor.numel()].view(tensor.shape) for tensor, parts in pairs]
 

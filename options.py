@@ -41,7 +41,7 @@ class Options:
 
     pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = _model(
-        "auto", "auto is bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU"
+        "auto", "auto is bf16 where the hardware has it, else fp16 on a GPU if the model bears it, else fp32"
     )
     load_in_4bit: bool = _model(False, "hold the base's linear layers in NF4, as QLoRA does")
     gradient_checkpointing: bool = _model(False, "recompute each layer in the backward pass: less memory, more time")
@@ -59,13 +59,16 @@ class Options:
     init_lora_weights: str = _lora(
         "true", "true, false, gaussian, orthogonal, olora, pissa, pissa_niter_N, eva, corda or loftq"
     )
-    pretrained_lora_path: str = _lora("", "start from this PEFT folder, Hub name, .safetensors, .bin or .pt file")
+    pretrained_lora_path: str = _lora(
+        "", "start from this PEFT folder, Hub name or weights file; ours bring their base"
+    )
     freeze_prefix: bool = _lora(False, "keep the vision tower frozen, which it always is")
 
     prompt_data: Any = _data(ARITHMETIC, "files, folders, Hub NAME[:CONFIG]s or the built-in task, by commas")
     prompt_split: str = _data("train", "split to train on")
     eval_data: tuple[Any, ...] = _data((), "evaluation sets (default: the prompt data)")
     eval_split: str = _data("test", "split to evaluate on")
+    encoding: str = _data("", "of the data's text files, such as cp1252 (default: UTF-8, UTF-16 or UTF-32)")
     input_key: str = _data("", "column of the prompt; dots reach nested fields (default: found by name)")
     label_key: str = _data("", "column of the gold answer (default: found by name)")
     response_key: str = _data("", "column of the reply that --mode sft learns (default: found by name)")
@@ -205,7 +208,7 @@ class Options:
         if (start := chosen.get("pretrained_lora_path")) and start != saved.get("pretrained_lora_path"):
             from lora_grpo.layers import adapter_files  # only now, since it imports torch
 
-            chosen = adapter_files.flags_of(start) | chosen
+            chosen = inherit.with_needs_of(start, cls._checked(adapter_files.flags_of(start)), chosen)
         chosen = _of_built_in_task(defaults | chosen) | chosen
         opts = cls(**{"loss_agg_mode": _derived(defaults | chosen)["loss_agg_mode"]} | chosen)
         for line in idle.notices(opts, asked):
@@ -258,7 +261,10 @@ class Options:
 
     def __post_init__(self) -> None:
         self._check_limits()
+        self._check_encoding()
         self.target_modules = tuple(" ".join(self.target_modules).replace(",", " ").split())
+        for name in values.FOLDERS:
+            setattr(self, name, os.path.expanduser(getattr(self, name)))
         self.init_lora_weights = self.init_lora_weights.lower()
         for name, value in _derived(vars(self)).items():
             if getattr(self, name) is None:
@@ -284,6 +290,12 @@ class Options:
                         f"--{option.name} is {value}, but must be {kind.replace('_', ' ')} {limit} "
                         f"({option.metadata['help']})"
                     )
+
+    def _check_encoding(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise RunError(f"--encoding {self.encoding} is not one that Python knows, such as cp1252 or gbk") from None
 
     def _check_combinations(self) -> None:
         training, replies = self.mode == "train", self.rollout_batch_size * self.n_samples_per_prompt

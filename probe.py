@@ -4,6 +4,7 @@ SGLang answers "success" to names that it does not know and loads some adapters 
 that samples from the base model looks healthy. So only log-probs are believed.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +13,7 @@ import fsdp
 from engine import Engine
 from lora_grpo import adapters, ranks
 from lora_grpo.adapters import Adapter
-from lora_grpo.errors import RunError, notice
+from lora_grpo.errors import FP16_OVERFLOW, RunError, notice
 from lora_grpo.records import Group, Prompt, Request, Sampling
 from options import Options
 from sync import Sync
@@ -20,7 +21,8 @@ from trainer import Trainer
 
 # Many short, hot replies: few decoding steps, and unlikely tokens, whose log-probs move most.
 _SAMPLING = Sampling(n=8, max_tokens=4, temperature=2.0)
-_TRIES = 6  # each with a larger probe, until it shows
+_LONGER = 32  # tokens of a second round, for a projection that acts only after some, such as a recurrent layer's decay
+_TRIES = 6  # of a round, each with a larger probe, until it shows
 _MOST_GROWTH = 8  # of the probe from one try to the next; a huge one would saturate the model
 
 
@@ -40,6 +42,7 @@ _FP32 = _Limits(before_training=0.005, visible=0.01, first_probe=0.002, lost_sha
 _BF16 = _Limits(before_training=0.25, visible=0.05, first_probe=0.005, lost_share=0.3, warn=0.05, stop=0.3)
 # The same limits as multiples of the gap at start-up, for models that round worse than most.
 _VISIBLE_NOISES, _MISS_NOISES, _WARN_NOISES, _STOP_NOISES = 8, 2, 3, 10
+_JUST_VISIBLE_NOISES = 4  # in the second round. An engine that ignores such a probe still misses it by too much
 _FEW_TOKENS = 16  # a mean of fewer is noisy, so the limits widen
 
 
@@ -54,7 +57,8 @@ class Probe:
         """Move one kind of projection at a time, and require every server to move as the trainer does."""
         policy = self._trainer.policy
         self._sync.before_training()  # with sleep on, what is proved is a woken engine
-        self._noise, _ = self._compare(prompt, policy.adapter)
+        self._noise, _ = self._compare(prompt, policy.adapter, _SAMPLING)
+        self._check_finite(self._noise, "before any training")
         if not self._noise <= self._limits.before_training:
             raise RunError(
                 f"the engine does not have the trainer's weights: before any training, their log-probs differ by "
@@ -66,15 +70,16 @@ class Probe:
         notice(f"Sync proved: the engine follows a probe adapter (log-prob gap {self._noise:.1g}).")
 
     def _prove_kind(self, prompt: Prompt, kind: str) -> None:
-        visible, size = max(_VISIBLE_NOISES * self._noise, self._limits.visible), self._limits.first_probe
-        for _ in range(_TRIES):
-            gap, moved = self._compare(prompt, self._nudged(kind, size))
-            if moved >= visible:
-                break
-            size *= min(_MOST_GROWTH, 2 * visible / (moved + 1e-9))
-        else:
-            notice(f"Warning: no probe of {kind or 'the adapter'} rose above rounding, so its sync is unproven.")
-        if not gap <= _MISS_NOISES * self._noise + self._limits.lost_share * max(moved, visible):
+        gap, moved, visible = self._probe(prompt, kind, _SAMPLING, _VISIBLE_NOISES)
+        if not moved >= visible:
+            longer = replace(_SAMPLING, max_tokens=max(_SAMPLING.max_tokens, min(_LONGER, self._opts.generate_max_len)))
+            gap, moved, visible = self._probe(prompt, kind, longer, _JUST_VISIBLE_NOISES)
+        if not moved >= visible:
+            raise RunError(
+                f"the sync of {kind or 'the adapter'} cannot be proved: no probe moved the log-probs by {visible:.2g}, "
+                "which rounding would not hide. Leave it out of --target_modules, or use --dtype fp32."
+            )
+        if not gap <= _MISS_NOISES * self._noise + self._limits.lost_share * moved:
             other = "merged" if self._opts.sync_method == "adapter" else "adapter"
             raise RunError(
                 f"the sync is broken for {kind or 'the adapted layers'}: a probe adapter moved the trainer's "
@@ -82,6 +87,20 @@ class Probe:
                 f"{self._noise:.1g}). The engine does not know the names that it is sent, or applies them "
                 f"wrongly. Try --sync_method {other} or --engine_type builtin."
             )
+
+    def _probe(self, prompt: Prompt, kind: str, sampling: Sampling, noises: float) -> tuple[float, float, float]:
+        """Grow a probe until it shows. Gives the engine's gap, how far the log-probs moved, and how far they had to."""
+        visible, size = max(noises * self._noise, self._limits.visible), self._limits.first_probe
+        for _ in range(_TRIES):
+            gap, moved = self._compare(prompt, self._nudged(kind, size), sampling)
+            if moved >= visible:
+                break
+            size *= min(_MOST_GROWTH, 2 * visible / (moved + 1e-9)) if math.isfinite(moved) else 1 / _MOST_GROWTH
+        return gap, moved, visible
+
+    def _check_finite(self, gap: float, when: str) -> None:
+        if not math.isfinite(gap) and self._trainer.policy.base.dtype == torch.float16:
+            raise RunError(f"{when}, the log-probs are not finite: {FP16_OVERFLOW}")
 
     def _nudged(self, kind: str, size: float) -> Adapter:
         """The real adapter, with noise in B that moves each weight of one kind by about `size`."""
@@ -91,21 +110,24 @@ class Probe:
             if kind in ("", adapters.kind(layer)):
                 name = f"{layer}.lora_B.weight"
                 a, b = fsdp.whole(adapter[f"{layer}.lora_A.weight"]), adapter[name].detach()
+                if not a.any():  # as in a layer that a stored adapter has switched off
+                    a = torch.randn(a.shape, generator=generator) / math.sqrt(a.shape[1])
+                    adapter |= policy.sharded({f"{layer}.lora_A.weight": a})
                 gain = policy.scale * a.square().sum(0).mean().sqrt().item()
-                noise = torch.randn(b.shape, generator=generator) * size / (gain or 1)
+                noise = torch.randn(b.shape, generator=generator) * size / gain
                 adapter[name] = b + policy.sharded({name: noise})[name]
         return adapter
 
-    def _compare(self, prompt: Prompt, adapter: Adapter) -> tuple[float, float]:
+    def _compare(self, prompt: Prompt, adapter: Adapter, sampling: Sampling) -> tuple[float, float]:
         """How far the worst server is from the trainer under `adapter`, and how far that is from the real one."""
         real = self._trainer.policy.adapter
         self._sync.send(adapter)
         requests = [Request(prompt, 0, server) for server in range(self._engine.servers)]
-        self._engine.submit(requests, _SAMPLING)
+        self._engine.submit(requests, sampling)
         mine = [request.replies.result() for request in requests]
         groups = [Group(prompt, replies) for theirs in ranks.gather(mine) for replies in theirs]
-        logp, _ = self._trainer.score(groups, _SAMPLING.temperature, adapter)
-        before = logp if adapter is real else self._trainer.score(groups, _SAMPLING.temperature, real)[0]
+        logp, _ = self._trainer.score(groups, sampling.temperature, adapter)
+        before = logp if adapter is real else self._trainer.score(groups, sampling.temperature, real)[0]
         gaps = (logp - _reported(groups)).abs().view(len(groups), -1).mean(1)
         return gaps.max().item(), (logp - before).abs().mean().item()
 
@@ -126,6 +148,7 @@ class Probe:
         else:
             tokens = sum(reply.episode_length for group in groups for reply in group.replies)
         gap = metrics["sync/logprob_gap"]
+        self._check_finite(gap, f"at step {step}")
         warn, stop = self._limits.warn, self._limits.stop
         cause = "Check the engine's log for a failed sync, and that nothing else changes its weights."
         if not self._engine.exact:

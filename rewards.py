@@ -11,7 +11,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo.errors import RunError
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
+Weights = Mapping[str, float]  # by the names of rewards
 
 _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 _GRADING_THREADS = 8  # more than the grader has processes, so that a slow formula holds no plain number up
@@ -61,18 +62,29 @@ def overlong(tokens: int, max_tokens: int, buffer: int) -> float:
     return min(0.0, (max_tokens - buffer - tokens) / buffer)
 
 
-def weigh(replies: Sequence[Reply], weights: Mapping[str, float]) -> None:
+def weigh(replies: Sequence[Reply], weights: Weights | Callable[[Reply], Weights]) -> None:
     """Set each `reward` of a group to the weighted sum of its rewards. One that failed keeps its None.
 
     Where a reward does not apply, a reply gets the group's mean of it, so that it is neither favoured nor blamed.
+    A reply that has no reward to go to gets the group's lowest, and one that is to blame gets no more than 0.
     """
-    scored = [reply for reply in replies if not reply.failure]
-    means = {}
-    for name in weights:
-        values = [reply.rewards[name] for reply in scored if name in reply.rewards]
-        means[name] = statistics.mean(values) if values else 0.0  # exact, so that a tied group stays tied
-    for reply in scored:
-        reply.reward = float(sum(weight * reply.rewards.get(name, means[name]) for name, weight in weights.items()))
+    weighted = [(reply, weights(reply) if callable(weights) else weights) for reply in replies]
+    scored = [(reply, own) for reply, own in weighted if reply.is_scorable]
+
+    @cache
+    def mean(name: str) -> float:
+        values = [reply.rewards[name] for reply, own in scored if name in reply.rewards and name in own]
+        return statistics.mean(values) if values else 0.0  # exact, so that a tied group stays tied
+
+    totals = []
+    for reply, own in scored:
+        reply.reward = float(sum(weight * reply.rewards.get(name, mean(name)) for name, weight in own.items()))
+        totals += [reply.reward] if any(own.values()) else []
+    for reply, own in weighted:
+        if reply.blame and not reply.failure:
+            reply.reward = min([0.0, *totals])
+        elif not (reply.failure or any(own.values())):
+            reply.reward = min(totals, default=0.0)
 
 
 class Rewards:
@@ -129,9 +141,9 @@ class Rewards:
 
         A reward that does not apply to a reply is left out of them, and a part of a dict is `<name>/<part>`.
         """
-        wanted = [(name, reply) for name in names if name in self._built_in for reply in replies if not reply.failure]
+        whole = [reply for reply in replies if reply.is_scorable]
+        wanted = [(name, reply) for name in names if name in self._built_in for reply in whole]
         grades = [self._graders.submit(self._grade, name, prompt, reply) for name, reply in wanted]
-        whole = [reply for reply in replies if not reply.failure]
         calls = [model.score_group(prompt, whole) for name, model in self._models.items() if name in names and whole]
         await asyncio.gather(self._own.score_group(prompt, replies, names, environments), *calls)
         for (name, reply), grade in zip(wanted, grades, strict=True):
@@ -140,7 +152,8 @@ class Rewards:
     def _grade(self, name: str, prompt: Prompt, reply: Reply) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
         response = answers.opened_thought(prompt.text, reply.text) + reply.text  # the chat template wrote it
-        if name in ("accuracy", "brevity") and not reply.finished and answers.marked(response) is None:
+        is_cut_off = not (reply.finished or reply.is_agents_text)
+        if name in ("accuracy", "brevity") and is_cut_off and answers.marked(response) is None:
             return 0.0  # the last number of a reply that was cut off is not its answer
         return max(self._built_in[name](response, gold, prompt.row) for gold in prompt.alternatives or [prompt.answer])
 

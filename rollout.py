@@ -8,6 +8,7 @@ plain synchronous loop. Only the main thread talks to other ranks.
 import asyncio
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -47,13 +48,14 @@ class Rollout:
         self._order = prompts.order(opts, position["taken"] if position else 0)
         self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
         self._queue: deque[Batch] = deque()
+        self.latest: list[Group] = []  # those scored since it was last cleared, for the log of a run that stops
         self._speakers = [rank for rank, servers in enumerate(ranks.gather(engine.servers)) if servers]
         self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p)
         if not opts.ignore_eos:
             self._sampling = replace(self._sampling, stop_ids=base.stop_ids, stop_texts=tuple(opts.stop))
-        self._report = Report(
-            opts, prompts.sources, list(scorer.weights), has_tools=bool(episodes and episodes.schemas)
-        )
+        self._full_step = min(opts.rollout_batch_size, len(prompts.indices))  # groups; an epoch may end with fewer
+        has_tools = bool(episodes and episodes.schemas)
+        self._report = Report(opts, prompts.sources, list(scorer.weights), has_tools, self._full_step)
 
     def sample(self, step: int, steps: int, version: int, metrics: dict[str, float]) -> list[Group]:
         """The groups of `step` with their rewards, the same on every rank; none once the prompts have run out."""
@@ -82,6 +84,7 @@ class Rollout:
     ) -> list[Group]:
         """Scored groups for an evaluation."""
         self._scorer.progress.global_step = step
+        self.latest.clear()
         return self.finish(self.start(prompts, rows, sampling, parts, "eval", step))
 
     def spent(self, prefix: str) -> dict[str, float]:
@@ -106,7 +109,7 @@ class Rollout:
         """Start the batches of this step and of those that may be sampled ahead, unless they are on their way."""
         last = min(step + self._opts.max_staleness, steps)
         # The short step that ends an epoch may lose as many replies as a full one, and any step may lose one.
-        full = min(self._opts.rollout_batch_size, len(self._prompts.indices)) * self._sampling.n
+        full = self._full_step * self._sampling.n
         for ahead in range(step + len(self._queue), last + 1):
             rows = self._owed.popleft() if self._owed else self.take(self._opts.rollout_batch_size)
             if rows:
@@ -157,6 +160,7 @@ class Rollout:
     def finish(self, batch: Batch) -> list[Group]:
         """Wait for a batch, and give every rank all of it."""
         groups = batch.wait()
+        self.latest += groups
         self._report.show_tracebacks(groups)
         batch.check(groups)
         if isinstance(self._episodes, Episodes):
@@ -168,7 +172,7 @@ class Rollout:
         opts, episodes = self._opts, self._episodes
         replies = await asyncio.shield(asyncio.wrap_future(request.replies))  # the future is not ours to cancel
         if isinstance(episodes, Agent):
-            parts = episodes.settle(request, parts)
+            episodes.end(request)
             row = replace(request.prompt, text="")  # an answer does not go on from it, nor from a thought that it opens
             await self._scorer.score_group(row, replies, parts)
         elif episodes:
@@ -178,7 +182,7 @@ class Rollout:
             for reply in replies:
                 self._decode(reply)
             await self._scorer.score_group(request.prompt, replies, parts)
-        rewards.weigh(replies, parts)
+        rewards.weigh(replies, partial(episodes.weights_for, parts) if isinstance(episodes, Agent) else parts)
         for reply in replies:
             if opts.overlong_buffer and opts.overlong_buffer_len and reply.reward is not None:
                 longest = max(sequence.length for _, sequence in reply.sequences(request.prompt))

@@ -33,7 +33,7 @@ from lora_grpo.layers.models import Base
 from lora_grpo.layers.parking import Parking
 from lora_grpo.layers.policy import Policy
 from lora_grpo.records import Group
-from lora_grpo.run import chatting, evaluation, fitting, footprint, merging, outlook, resume, tasks
+from lora_grpo.run import chatting, evaluation, fitting, footprint, hardware, merging, outlook, resume, tasks
 from lora_grpo.run.evaluation import Evaluator
 from lora_grpo.run.log import Log, timed
 from lora_grpo.run.saved import Checkpoint
@@ -111,7 +111,7 @@ def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]
         evaluate(run, done)
     for step in range(done + 1, run.steps + 1):
         metrics: dict[str, float] = {}
-        with timed(metrics, "time/step"):
+        with timed(metrics, "time/step"), run.log.keeping(f"trajectories/step{step}.jsonl", run.rollout.latest):
             groups = take_step(run, step, metrics)
             if not groups:
                 break  # the prompts have run out
@@ -123,9 +123,11 @@ def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]
             saver.save_periodic()
         if opts.eval_steps and step % opts.eval_steps == 0:
             evaluate(run, step)
+    run.trainer.require_an_update()
     evaluate(run, done)
     adapter = saver.save_final(done, run.evaluator.before_and_after(done))
     run.evaluator.sum_up()
+    run.evaluator.warn_of_a_fall(done)
     return Outcome(adapter, run.log.scores(done))
 
 
@@ -134,7 +136,7 @@ def evaluate(run: Run, step: int) -> None:
     run.saver.wait()
     if not run.evaluator.sets or run.log.scores(step):
         return
-    with run.sync.current(step):
+    with run.sync.current(step), run.log.keeping(f"evaluations/step{step}.jsonl", run.rollout.latest):
         results = run.evaluator.evaluate(step, f"step {step}")
     if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
         run.saver.save_best(step, score, run.evaluator.before_and_after(step))
@@ -147,11 +149,11 @@ def start(opts: Options) -> Iterator[Run]:
     """The parts of a run, with an engine that is proved to follow. If the block fails, the last step is saved."""
     with Session(opts) as session:  # the ranks, the signals and the run's folder
         # All that needs no weights comes first, so that a mistake costs seconds.
-        opts = session.opts
-        settings = lora_settings(opts)
+        given, resumed = session.enter(resume.starting_point(session.opts))
+        opts, settings = given, lora_settings(given)
         rewards = session.own(Rewards(opts.rewards, opts))
-        resumed = resume.starting_point(opts)
         base = models.describe(opts)
+        hardware.check_dtype(base.dtype)
         teachers_base = describe_teacher(base, opts) if opts.teacher else None
         ranks.now_in("the reading of the data")
         opts, task = tasks.load(opts, base, session)  # the prompts, the held-out sets, and any tools or environment
@@ -163,7 +165,7 @@ def start(opts: Options) -> Iterator[Run]:
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
         sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        plan = fitting.plan(opts, sizes, task, teachers_base, session.opts)  # the savings that make the run fit
+        plan = fitting.plan(opts, sizes, task, teachers_base, given)  # the savings that make the run fit
         opts = plan.opts
         if resumed:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
@@ -176,7 +178,7 @@ def start(opts: Options) -> Iterator[Run]:
         teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
         trainer = Trainer(policy, opts)
         if resumed:
-            ckpt.restore(resumed, trainer)
+            ckpt.restore(resumed, trainer, opts)
         done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
 
         ranks.now_in("the start of the engine")
@@ -190,7 +192,7 @@ def start(opts: Options) -> Iterator[Run]:
 
         rewards.progress.max_steps = steps = task.steps(opts)
         rollout = Rollout(sampler, base, task.train, rewards, opts, position, task.episodes)
-        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync)
+        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync, resumed)
         log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
         yield Run(opts, done, steps, task, rewards, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
@@ -215,13 +217,14 @@ def load_policy(
             model.to(ranks.device())  # decompositions are slow on a CPU
         wrapped = lora.inject(model, settings, calibration=calibration, start=resumed.start() if resumed else None)
         if opts.pretrained_lora_path and not resumed:
+            adapter_files.check_base(opts.pretrained_lora_path, "--pretrained_lora_path", base.name, fingerprint)
             adapter_files.warm_start(lora.parameters(model), settings.rank, settings.scale, opts.pretrained_lora_path)
         notice(lora.summary(wrapped))
         has_moved = any(half.any() for name, half in lora.parameters(model).items() if ".lora_B." in name)
     else:
         model = base.skeleton()
         lora.inject(model, replace(settings, init="true", targets=lora.targets(model, settings)))
-    fingerprint, has_moved = ranks.gather((fingerprint, has_moved))[0]
+    fingerprint, has_moved = ranks.broadcast((fingerprint, has_moved))
 
     overlay = shard(model, base, fitting.savings(opts), footprint.shards_base(opts))
     policy = Policy(base, model, lora.blocks(model), lora.parameters(model), settings.scale, fingerprint, overlay)

@@ -18,7 +18,7 @@ import packing
 from engine import Group
 from lora_grpo import progress, ranks
 from lora_grpo.adapters import Adapter
-from lora_grpo.errors import RunError
+from lora_grpo.errors import FP16_OVERFLOW, RunError
 from lora_grpo.layers import paths
 from lora_grpo.layers.policy import Policy
 from lora_grpo.run import memory
@@ -79,6 +79,8 @@ class Trainer:
                 raise RunError(
                     f"the gradient of step {self._step} is {norm}: lower --actor_learning_rate, or try --dtype fp32"
                 )
+            if not all(ranks.gather(math.isfinite(self._sums["loss"]))):  # no scale mends the forward pass
+                raise RunError(f"the loss of step {self._step} is not finite: {FP16_OVERFLOW}")
             scale.overflowed(self._step)
             norm = 0.0  # the update is skipped
         if norm > 0:
@@ -87,6 +89,11 @@ class Trainer:
                 scale.held()
         self.optimizer.zero_grad()
         return norm
+
+    def require_an_update(self) -> None:
+        """At the end of a run, which may have been too short for the loss scale to come down."""
+        if self.loss_scale and self.loss_scale.skipped and not self.optimizer.state:
+            raise RunError("every update overflowed fp16, so nothing was learned: run more steps, or use --dtype fp32")
 
     def score(self, groups: Sequence[Group], temperature: float, adapter: Adapter) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies under `adapter`, reply after reply, on every rank."""

@@ -5,7 +5,7 @@ source "$(dirname "$0")/../scripts/_venv.sh"
 
 DATA=${DATA:-runs/calculator_data}
 
-set_up_if_needed
+set_up_if_needed openai
 python3 "$ROOT/examples/calculator.py" "$DATA"
 # The model's own chat template has no place for tools. The only reward is the accuracy of what the agent returns.
 launch --standalone "$ROOT/train_colocate.py" \

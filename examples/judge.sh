@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/../scripts/_venv.sh"
 
-set_up_if_needed
+set_up_if_needed openai
 # JUDGE_URL names any OpenAI-compatible server. Without it, SGLang serves a small model on the CPU (docs/engines.md).
 if [ -z "${JUDGE_URL:-}" ]; then
   JUDGE_URL=http://127.0.0.1:${PORT:=30000}/v1

@@ -19,7 +19,8 @@ LESS_MEMORY = (
     "To sample in less, lower --generate_max_len, --prompt_max_len, --max_pixels or --n_samples_per_prompt. "
     "On a GPU, also add --enable_engine_sleep or --adam_offload, or lower --engine_mem_util."
 )
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+FP16_OVERFLOW = "this model's activations outgrow fp16. Use --dtype fp32."
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 # torch and safetensors raise most of these as plain errors, which only their words tell apart.
 _NO_MEMORY = re.compile(
     r"out of memory|(can't|cannot|unable to) allocate|not enough memory|alloc_failed|bad_alloc", re.I
@@ -99,10 +100,14 @@ def _explanation(error: Exception) -> str:
     text = str(error)
     if getattr(error, "for_user", False):
         return text
+    if isinstance(error, ModuleNotFoundError) and error.name in ("datasets", "openai"):  # which few runs need
+        return f"this run needs one more package: pip install {error.name}"
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return f"out of memory: {first_line(error)}\n{LESS_MEMORY}"
     if _NO_DISK.search(text):
         return f"{first_line(error)}. Make room on that disk, or choose a folder that can be written."
+    if os.strerror(errno.EACCES) in text:
+        return f"{first_line(error)}. This user may not read or write it: check its owner and its mode."
     if _NO_PEER.search(text):
         return "another rank has ended, and its own output or torchrun's says why. Signal 9 often means out of memory."
     return ""

@@ -9,10 +9,10 @@ _COMMAND = re.compile(
         | \f(?:rac|orall|box)
         | \n(?:abla|otin|ewline)
         | \r(?:ight[a-z]*|ho|angle|floor|ceil)
-        | \t(?:imes|heta|frac|riangle|ilde|herefore|ext[a-z]*(?=\{))
+        | \t(?:imes|heta|riangle|ilde|herefore|frac(?=[{\\]|\d\d(?!\w))|ext(?:bf|it|rm|sf|tt|normal)?(?=\{))
         | \v(?:ec|dots|ert|ar(?:epsilon|phi|theta))
         ) (?![a-z])
-      | \$[^$\n]{0,80}? (\neq|\t(?:o|an|au)) (?![a-z]) [^$\n]{0,80}\$(?!\d)  # these only inside a formula
+      | \$[^$\n;]{0,80}? (\neq|\t(?:o|an|au)) (?![a-z]) [^$\n;]{0,80}\$(?!\w)  # these only inside a formula
     """,
     re.VERBOSE,
 )

@@ -88,6 +88,15 @@ def gather(value: _T) -> list[_T]:
     return values
 
 
+def broadcast(value: _T, sender: int = 0) -> _T:
+    """The value of the rank `sender`."""
+    values = [value]
+    if size() > 1:
+        with _meeting():
+            dist.broadcast_object_list(values, sender, _gloo)
+    return values[0]
+
+
 def copy_to_first(tensors: list[Tensor]) -> Callable[[], list[list[Tensor]]]:
     """Start to copy tensors of one dtype, as they are now, without waiting and without using GPU memory.
 

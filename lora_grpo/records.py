@@ -70,6 +70,8 @@ class Reply:
     tool_lists: dict[int, list[Any]] = field(default_factory=dict)  # results that were lists, by place in `messages`
     overflowed: bool = False  # it was cut off since the world's answer did not fit
     failure: str = ""  # why a reward or the environment failed on it
+    blame: str = ""  # why it is the policy's own fault that it has no score. It then gets 0, or its group's lowest
+    is_agents_text: bool = False  # `text` is no turn but the agent's own answer, so it is whole even if a turn was cut
     tracebacks: dict[str, str] = field(default_factory=dict)  # of the user's code, by the kind of fault
 
     def __post_init__(self) -> None:
@@ -95,6 +97,15 @@ class Reply:
         if not self.failure:
             self.reward, self.failure = None, why
             self.tracebacks["failure"] = f"{why}\n{traceback}".strip()
+
+    def forfeit(self, why: str, traceback: str = "") -> None:
+        """Blame it. Unlike a reply that failed, it is trained on."""
+        self.blame = why
+        self.tracebacks["blame"] = f"{why}\n{traceback}".strip()
+
+    @property
+    def is_scorable(self) -> bool:
+        return not (self.failure or self.blame)
 
     def written(self, values: Sequence[Any]) -> list[Any]:
         """Of one value for each token, those at the tokens that the policy wrote."""

@@ -7,14 +7,13 @@ export PATH="$ROOT/.venv/bin:$PATH"
 
 # `exec torchrun "$@"`, but a failed run's own message comes last, with no traceback of torchrun's below it.
 launch() {
-  set_up_if_needed
+  set_up_if_needed -- "$@"
   exec python3 -P "$ROOT/lora_grpo/run/launch.py" "$@"
 }
 
-# An environment that has torch is taken as it is, be it .venv or the user's own.
+# An environment that can do the run is taken as it is, be it .venv or the user's own. The arguments are can_run.py's.
 set_up_if_needed() {
-  local has_torch='import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
-  if [ -e "$ROOT/.venv/.unfinished" ] || ! python3 -c "$has_torch"; then
+  if [ -e "$ROOT/.venv/.unfinished" ] || ! python3 "$ROOT/scripts/can_run.py" "$@"; then
     set_up
   fi
 }

@@ -59,6 +59,7 @@ ROWS = [
     Row(23, "14B", "--load_in_4bit --generate_max_len 2000"),
     Row(78, "32B", "--generate_max_len 4000 --lora_rank 32"),
     Row(78, "32B", "--load_in_4bit --generate_max_len 16000"),
+    Row(78, "7B", "--generate_max_len 8192 --rollout_batch_size 32"),
 ]
 
 
@@ -68,7 +69,7 @@ class _Weightless(models.Base):
 
 
 def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[float, float]]:
-    """The counted and the estimated bytes of each phase."""
+    """The counted and the estimated bytes of each phase; and the rows that are decoded at once, of the step's."""
     opts = Options.parse(["--pretrain", str(inputs.model("qwen2", folder)), *_FLAGS.split(), *row.flags.split()])
     shapes: dict[str, Any] = dict(zip(_KEYS.split(), _QWEN[row.model], strict=True))
     config = transformers.Qwen2Config(**shapes | ({"num_hidden_layers": layers} if layers else {}))
@@ -96,24 +97,26 @@ def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[
         with tally:
             train(1)  # which makes AdamW's moments
             tally.memory.take_peak()
-            _sample(sampler, base, opts)
+            rows = _sample(sampler, base, opts)
             sampling = tally.memory.take_peak()
             train(opts.generate_max_len)
     spare = max(0, fitting.cache_bytes(estimate) - estimate.group_cache())  # which the engine may take for more groups
     return {
         "training": (tally.memory.take_peak(), estimate.training()),
         "sampling": (sampling, estimate.sampling() + spare),
+        "rows": (rows, opts.rollout_batch_size * opts.n_samples_per_prompt),
     }
 
 
-def _sample(sampler: engine.Engine, base: models.Base, opts: Options) -> None:
+def _sample(sampler: Any, base: models.Base, opts: Options) -> int:
     """A step's requests, of which each reply ends at its second token: the host reads every token as 1."""
     prompts = [[number] * _PROMPT for number in range(opts.rollout_batch_size)]
     requests = [Request(Prompt(0, "", "", ids, ids, [], "", {}), 0) for ids in prompts]
-    stop = base.tokenizer.decode([1, 1])
-    sampler.submit(requests, Sampling(opts.n_samples_per_prompt, opts.generate_max_len, stop_texts=(stop,)))
+    sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, stop_texts=(base.tokenizer.decode([1, 1]),))
+    sampler.submit(requests, sampling)
     for request in requests:
         request.replies.result()
+    return sampler._sampler._gpu_capacity(requests, sampling).rows
 
 
 def _group(opts: Options, length: int, pass_tokens: int) -> Group:
@@ -130,7 +133,9 @@ def _main(numbers: list[int]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for row in [ROWS[number] for number in numbers] or ROWS:
             print(f"Qwen2.5-{row.model} {row.flags}, in {row.gigabytes} GB", flush=True)
-            for phase, (counted, estimated) in count(row, Path(folder)).items():
+            found = count(row, Path(folder))
+            print("  {} of {} rows are decoded at once".format(*found.pop("rows")))
+            for phase, (counted, estimated) in found.items():
                 print(f"  {phase}: {counted / 1e9:.1f} GB counted, {estimated / 1e9:.1f} GB estimated", flush=True)
 
 

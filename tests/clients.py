@@ -54,7 +54,7 @@ async def with_agents_sdk(row, base_url, api_key):
     import agents
     from openai import AsyncOpenAI
 
-    agents.set_tracing_disabled(True)
+    assert agents.trace("any").export() is None  # or its chats would go to OpenAI
     kind = agents.OpenAIChatCompletionsModel if "chat" in row["prompt"] else agents.OpenAIResponsesModel
     responses = []
 

@@ -130,6 +130,81 @@ def test_an_agent_that_gives_up_at_a_limit_is_never_ahead(llama, tmp_path):
     assert sorted(row["reward"] for row in rows) == [-3, -3, -3, -1]
 
 
+def by_kind(rows):
+    """The rewards of a step's one group, by the kind of result that the length of each first turn chose."""
+    found = {}
+    for row in rows:
+        found.setdefault(len(row["messages"][0]["content"]) % 3, set()).add(row["reward"])
+    return [found[kind].pop() for kind in range(3) if len(found[kind]) == 1]
+
+
+@pytest.mark.parametrize(
+    ("results", "answer", "wanted"),
+    [
+        ("'7', '8', -1.0", 7, [1, 0, -1]),
+        ("1.0, 0.0, ''", 7, [1, 0, 0]),
+        ("-1.0, -3.0, ''", None, [-1, -3, -3]),  # text has no reward to go to
+        ("'7', -1.0, raises", 7, [1, -1, -1]),
+        ("2.0, 1.0, raises", 7, [2, 1, 0]),
+    ],
+)
+def test_each_episode_is_scored_by_what_it_returned(llama, tmp_path, capsys, results, answer, wanted):
+    after = f"result = [{results}][len(said['content']) % 3]\n    return result() if result is raises else result"
+    own(tmp_path, after=after, more="def raises(): return json.loads('{')")
+    data = write_lines(tmp_path / "d.jsonl", [{"question": "3 + 4?"} | ({"answer": answer} if answer else {})])
+    given = dict(prompt_data=data, n_samples_per_prompt=24, generate_max_len=12, eval_steps=0, save_trajectories=True)
+    train_colocate.train(Options.given(pretrain=llama, save_path=tmp_path, agent=f"{tmp_path}/mine.py:agent", **given))
+    rows = replies(tmp_path, 1)
+    assert by_kind(rows) == wanted and all(row["advantage"] for row in rows)
+    raised = [row for row in rows if row["error"]]
+    assert bool(raised) == ("raises" in results) and all("JSONDecodeError" in row["error"] for row in raised)
+    assert capsys.readouterr().out.count("Traceback") == bool(raised)
+
+
+def test_a_step_in_which_every_episode_raises_stops_the_run(llama, tmp_path):
+    with pytest.raises(RunError, match="no reply of this step got as far as a score.*ZeroDivisionError"):
+        run(llama, tmp_path, own(tmp_path, after="1 / 0"))
+    assert len(replies(tmp_path, 1)) == 12
+
+
+@pytest.mark.parametrize("error", ["ValueError", "TimeoutError"])
+def test_held_out_problems_on_which_the_agent_fails_count_against_it(llama, tmp_path, error):
+    own(tmp_path, after=f"if row['hard']: raise {error}\n    return row['answer']")
+    rows = [{"question": f"q{number}", "answer": "7", "hard": number == 0} for number in range(10)]
+    given = dict(prompt_data=write_lines(tmp_path / "a.jsonl", rows[6:]), generate_max_len=4, n_samples_per_prompt=2)
+    given |= dict(eval_data=write_lines(tmp_path / "b.jsonl", rows[:6]), agent=f"{tmp_path}/mine.py:agent")
+    train_colocate.train(Options.given(pretrain=llama, save_path=tmp_path, save_best=True, **given))
+    assert "| b/accuracy/mean@1 | 0.833 | 0.833 |" in (tmp_path / "final_ckpt/README.md").read_text()
+    assert json.loads((tmp_path / "best_ckpt/resume.json").read_text())["score"]["value"] == pytest.approx(5 / 6)
+
+
+SHARED_KEYS = """
+import asyncio, subprocess, sys, openai
+together = threading.Barrier(4)
+def in_a_global(messages, base_url, api_key):
+    global key
+    key = api_key
+    together.wait(60)
+    ask(base_url, key, messages)
+async def in_a_global_client(messages, base_url, api_key):
+    global client
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
+    await asyncio.to_thread(together.wait, 60)
+    await client.chat.completions.create(model="policy", messages=messages)
+def for_a_program(messages, base_url, api_key):
+    os.environ["OPENAI_API_KEY"] = api_key
+    subprocess.run([sys.executable, "-c", "pass"])
+"""
+
+
+@pytest.mark.parametrize("name", ["in_a_global", "in_a_global_client", "for_a_program"])
+def test_an_agent_whose_episodes_share_a_key_stops_the_run_before_any_training(llama, tmp_path, name):
+    flags = own(tmp_path, more=SHARED_KEYS).replace(":agent", f":{name}")
+    with pytest.raises(RunError, match="api_key.*Make the client inside the function"):
+        run(llama, tmp_path, f"{flags} --rollout_batch_size 1")
+    assert not metrics(tmp_path)
+
+
 def test_a_warm_up_only_evaluates_with_the_agent_and_a_chat_does_without(llama, tmp_path, monkeypatch, capsys):
     worked = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{row}", "completion": "Yes."} for row in range(5)])
     more = f"{own(tmp_path)} --mode sft --prompt_data {worked} --eval_holdout 2 --eval_steps 1 --max_steps 1"
@@ -197,7 +272,7 @@ def test_sampling_ahead_and_evaluation_keep_one_version_an_episode(llama, tmp_pa
 
 def test_an_agent_that_hangs_raises_or_never_calls_costs_only_its_own_episode(llama, tmp_path, capsys):
     before = "if number == 0: return 1.0"
-    after = "if number == 5: threading.Event().wait()\n    if number == 9: 1 / 0"
+    after = "if number == 5: threading.Event().wait()\n    if number == 9: raise OSError('the database is down')"
     out = run(llama, tmp_path, f"{own(tmp_path, before, after)} --max_steps 1 --reward_timeout 1.5 --teacher {llama}")
     rows = replies(out, 1)
     failed = [row for row in rows if row["reward"] is None]

@@ -62,7 +62,8 @@ def test_a_card_has_the_scores_and_no_path_and_its_lines_load_the_model(out, lla
     assert data.library_name == ("transformers" if name == "merged" else "peft")
     names, ids = loaded_as_it_says(out / name, llama, monkeypatch), torch.arange(30)[None]
     torch.testing.assert_close(names["model"](ids).logits, plain_model(llama, adapter)(ids).logits, atol=1e-4, rtol=0)
-    assert names["messages"][0]["content"] == SYSTEM
+    assert names["messages"] == [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "..."}]
+    assert name == "merged" or "dtype='float32'" in text
 
 
 def test_transformers_alone_loads_the_adapter_on_its_base(out, llama):
@@ -123,6 +124,9 @@ def test_a_checkpoint_without_a_card_exports_with_one_and_a_users_readme_is_kept
     export(out, "--checkpoint", "2")
     assert (out / "merged/kept_README.md").read_text() == "mine"
     text = (out / "merged/README.md").read_text()
+    (out / "merged/README.md").write_text(f"{text}My own notes.")
+    export(out)
+    assert any(file.read_text().endswith("My own notes.") for file in out.glob("merged/kept_*"))
     assert "Step 2 of" in text and "None were saved" in text and "private_place" not in text
 
 
@@ -131,9 +135,8 @@ def test_outside_its_run_a_relative_path_does_not_pass_for_a_hub_name(llama):
     assert "acme" not in str(card.facts(models.describe(opts), opts, in_run=False))
 
 
-def test_the_manuals_upload_leaves_out_the_optimizer_and_the_runs_paths(out):
+def test_the_manuals_upload_is_private_and_leaves_out_the_optimizer(out):
     words = shlex.split(re.search(r"hf upload .*", (ROOT / "docs/sharing.md").read_text())[0])
     every = {file.name for file in (out / "final_ckpt").iterdir()}
     sent = set(filter_repo_objects(every, ignore_patterns=words[words.index("--exclude") + 1]))
-    assert every - sent == {"resume.json", "resume.safetensors"}
-    assert not any(b"private_place" in (out / "final_ckpt" / name).read_bytes() for name in sent)
+    assert every - sent == {"resume.safetensors"} and "--private" in words

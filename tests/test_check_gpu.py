@@ -30,9 +30,10 @@ def report(folder):
 
 def test_every_check_passes_on_a_cpu(tmp_path):
     status, checks = check_gpu(tmp_path, "--device", "cpu")
+    graphs = {checks.pop(name) for name in list(checks) if name.startswith("graphs/")}
     assert status == 0 and {verdict for verdict, _ in checks.values()} == {"ok"}, report(tmp_path)
     assert {"vision/bf16", "two_ranks/resume", "episodes", "gemma4/fp32", "sglang/sleep/merged"} <= set(checks)
-    assert "graphs/4bit" in checks
+    assert graphs == {("skipped", "a CPU has no graphs")}
 
 
 BROKEN = """

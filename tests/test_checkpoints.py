@@ -205,7 +205,7 @@ def test_a_resume_finds_its_ckpt_path_but_a_copy_of_the_run_leaves_that_alone(ll
         if folder != out:
             shutil.copytree(out, folder)
         train_colocate.main(Options.parse(f"--save_path {folder} --load_checkpoint --max_steps {steps}".split()))
-        assert [path.name for path in elsewhere.iterdir()] == ["global_step2_lora"]
+        assert [path.name for path in elsewhere.glob("[!.]*")] == ["global_step2_lora"]
     assert (tmp_path / "copy/global_step3_lora").exists()
 
 
@@ -287,3 +287,13 @@ def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, na
     assert_close(adapter(out), load_file("after_step_4.safetensors"), 1e-3)
     train_colocate.main(Options.parse(["--mode", "bench", "--save_path", "run"]))
     assert [row["step"] for row in metrics(out)] == [0, 1, 2, 3, 4, 0, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("more", "home"), [("--adam_offload", "cpu"), ("", "meta"), ("--mode bench", None)])
+def test_a_resume_puts_adams_moments_where_they_rest_and_bench_loads_none(llama, tmp_path, monkeypatch, more, home):
+    checkpoint = saved.read(run(llama, tmp_path / "run", "--max_steps 1") / "final_ckpt")
+    with train_colocate.start(Options.parse(flags(llama, tmp_path / "new"))) as started, monkeypatch.context() as patch:
+        patch.setattr(ranks, "device", lambda: torch.device("meta"))
+        ckpt.restore(checkpoint, started.trainer, Options.parse(more.split()))
+        states = started.trainer.optimizer.state.values()
+        assert {state[kind].device.type for state in states for kind in ("exp_avg", "exp_avg_sq")} == {home} - {None}

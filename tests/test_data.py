@@ -45,7 +45,7 @@ FILES = {
     "bom.csv": CSV.encode("utf-8-sig"),
     "no_break_spaces.csv": CSV.replace(" ", "\u00a0").encode(),
     "utf16.csv": CSV.encode("utf-16"),
-    "windows.CSV": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.CSV": CSV.replace("\n", "\r\n").encode(),
     "title.csv": ("My problems, 2026\n,\n" + CSV.replace("question,answer", " Question ,ANSWER") + "\n,\n").encode(),
     "excel.csv": 'sep=;\nquestion;answer;\nCafé, or tea?;007;\n"Half of ""1""?";1/2;\n"Two\nlines?";12;\n'.encode(),
     "tabs.tsv": 'question\tanswer\nCafé, or tea?\t007\nHalf of "1"?\t1/2\n"Two\nlines?"\t12'.encode(),
@@ -74,15 +74,27 @@ def test_formulas_are_not_taken_for_another_encoding(tmp_path, encoding):
         ("cp1251", "Столица России?,Москва\nСколько будет 2+2?,4\n"),
         ("cp932", "日本の首都はどこですか？,東京\n"),
         ("cp1252", "What is 3 × 4?,12\nHalf of Tom’s 30°?,15\n"),
-        ("cp1252", "¿Cuántos años tiene?,5\n"),
-        ("utf-8", "<｜User｜>▁,1\n"),
-        ("utf-8", "a,1\n" * 100_000 + "é,1\n"),
+        ("cp1250", "Ile kosztuje żółty długopis?,5\n"),
+        ("cp1254", "Kaç ağaç dikilmiş?,5\n"),
+        ("cp1253", "Πόσο κάνει δύο και δύο;,4\n"),
+        ("cp949", "한국의 수도는 어디입니까?,서울\n"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
-def test_excels_code_pages_are_told_apart(tmp_path, encoding, rows):
-    (tmp_path / "d.csv").write_bytes(f"question,answer\n{rows}".encode(encoding))
-    assert datafiles.read_text(tmp_path / "d.csv") == f"question,answer\n{rows}"
+def test_a_code_page_is_never_guessed_and_is_read_as_the_flag_says(load, tmp_path, encoding, rows):
+    (tmp_path / "d.csv").write_bytes(f"question,answer\r\nplain,1\r\n{rows}".encode(encoding))
+    with pytest.raises(RunError, match="d.csv, line 3: the byte 0x.. is not utf-8: .* --encoding"):
+        load(tmp_path / "d.csv")
+    train, _ = load(tmp_path / "d.csv", encoding=encoding)
+    assert ",".join(train[1].row.values()) == rows.partition("\n")[0]
+
+
+def test_one_row_in_a_code_page_is_named_by_its_line(load, tmp_path):
+    (tmp_path / "d.csv").write_bytes(("question,answer\n" + "é,1\n" * 5000).encode("utf-8-sig") + b"caf\xe9,2\n")
+    with pytest.raises(RunError, match="line 5002: the byte 0xe9 is not utf-8"):
+        load(tmp_path / "d.csv")
+    with pytest.raises(RunError, match="--encoding ansi-ish is not one"):
+        load(tmp_path / "d.csv", encoding="ansi-ish")
 
 
 @pytest.mark.parametrize("table", ["| Input | Output |\n| 1 | 2 |", "input,output\n1,2"])

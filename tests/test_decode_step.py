@@ -1,12 +1,14 @@
 """The built-in engine as a GPU runs it: steps of a fixed shape, replayed as graphs, several ahead of the host."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from gpu_checks import sampling as checks
 from gpu_checks import tiny
+from gpu_checks.report import Report
 from support import ONE_GRADIENT, assert_sampled_by_checkpoints, plain_model, replies, run, slow_but, worst_gap
 from test_cuda_branches import CUDA, moved, prompt
 from torch._subclasses import FakeTensorMode
@@ -115,7 +117,7 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():  # reading a value back would raise
         moved(engine._model, CUDA)
         engine._serve({name: torch.empty(x.shape, dtype=x.dtype, device=CUDA) for name, x in adapter.items()}, 2.0)
-        engine._sampler._bytes_a_row(requests, sampling)
+        engine._sampler._gpu_capacity(requests, sampling)
         batch = engine._sampler._batch(6, 40)
         batch.read(rows, [])
         for row in rows:
@@ -168,16 +170,15 @@ def test_graphs_outlive_a_sync_of_the_adapter(llama, captures):
 
 
 @pytest.mark.parametrize("name", slow_but(["graphs/4bit"], checks.GRAPHS))
-def test_check_gpu_compares_graphs_with_the_plain_step(model, captures, name):
-    family, more = checks.GRAPHS[name]
-    base = models.describe(Options(pretrain=str(model(family)), dtype="fp32", **more))
-    assert checks._compare(base, may_wait=False).endswith("tokens are the plain step's")
+def test_check_gpu_compares_graphs_with_the_plain_step(tmp_path, captures, capsys, name):
+    checks.check_graphs([name], tmp_path, Report(tmp_path / "report.txt"))
+    assert capsys.readouterr().out.startswith("ok ") and sum(captures) > 50
 
 
 @pytest.mark.parametrize("family", slow_but(["llama"], ["llama", "qwen3_5"]))
 def test_episodes_come_back_past_tokens_that_were_thrown_away(model, tmp_path, captures, monkeypatch, family):
     sizes, steps = [], SharedBatch.steps
-    monkeypatch.setattr(sampler, "_CPU_ROWS", 8)  # of 12 episodes
+    monkeypatch.setattr(sampler, "_GPU_ROWS", 8)  # of 12 episodes
     monkeypatch.setattr(SharedBatch, "steps", lambda *given: sizes.append(len(given[1])) or steps(*given))
     assert_plain_episodes(model(family), run(model(family), tmp_path, f"{ONE_GRADIENT} {THREE_TURNS}"))
     assert sum(captures) > 10 and max(sizes) <= 8
@@ -187,7 +188,7 @@ def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     more += f" --stop {' '.join(STOPS)}"
     ahead = replies(run(llama, tmp_path / "ahead", more), 1)
-    monkeypatch.setattr(sampler, "_CPU_ROWS", 6)
+    monkeypatch.setattr(sampler, "_GPU_ROWS", 6)
     refilled = replies(run(llama, tmp_path / "refilled", more), 1)
     monkeypatch.setattr(stores, "few_shapes", lambda device: False)
     single = replies(run(llama, tmp_path / "single", more), 1)
@@ -213,3 +214,26 @@ def test_the_engine_goes_on_without_graphs_and_says_why(llama, captures, monkeyp
     _, engine = engine_of(llama, dtype="fp32")
     assert checks.sampled(engine, [[1, 2]], Sampling(2, 12)) == checks.sampled(plain, [[1, 2]], Sampling(2, 12))
     assert capsys.readouterr().out.count(why) == 1 and not engine.graphs.enabled
+
+
+@pytest.mark.parametrize(("prompts", "n", "agent"), [(128, 1, 0), (9, 4, 0), (6, 2, 200)])
+def test_a_gpus_kv_cache_stays_within_its_budget_with_all_its_padding(llama, monkeypatch, prompts, n, agent):
+    monkeypatch.setattr(stores, "few_shapes", lambda device: True)
+    monkeypatch.setattr(sampler, "_LOGIT_BYTES", 0)
+    a_token, held, arrange = 2 * 2 * 2 * 16 * 4, [], SharedBatch._arrange
+
+    def noted(batch, rows, *more):
+        arrange(batch, rows, *more)
+        stored = [
+            *batch.own._memory.values(),
+            *(x for shelf in batch._shelves for xs in shelf._memory.values() for x in xs),
+        ]
+        held.append((sum(x.nbytes for x in stored), len(rows)))
+
+    monkeypatch.setattr(SharedBatch, "_arrange", noted)
+    base = models.describe(Options(pretrain=str(llama), dtype="fp32"))
+    engine = checks.started(base, base.weights(), cache_bytes=4000 * a_token)
+    requests = [Request(replace(prompt(0), ids=[row] * 30), row, longest_own_prompt=agent) for row in range(prompts)]
+    engine.submit(requests, Sampling(n, 50, stop_ids=tuple(range(10))))
+    assert all(len(request.replies.result()) == n for request in requests)
+    assert max(size for size, _ in held) <= 4000 * a_token and n < max(rows for _, rows in held) < prompts * n

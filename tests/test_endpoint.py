@@ -59,7 +59,7 @@ def play():
         paths = reply.sequences(request.prompt)
         reply.chats = [tokenizer.decode(prompt.ids + path.ids) for prompt, path in paths]
         reply.trained = [tokenizer.decode(path.written(path.ids)) for _, path in paths]
-        reply.tokenizer, reply.gave_up = tokenizer, world.gave_up
+        reply.tokenizer = tokenizer
         return reply
 
     with closing(Workers(1, 600)) as workers:
@@ -181,7 +181,7 @@ def test_responses_stream_and_go_on_from_an_id(play):
         assert (second.output_text, second.status, second.usage.output_tokens) == ("12", "incomplete", 2)
 
     reply = play(agent, [f"<think>Hm.</think>Well.{CALL}{END}", "123"], "qwen3")
-    assert len(reply.chats) == 1 and "<tool_response>\n3\n" in reply.chats[0] and not reply.finished
+    assert len(reply.chats) == 1 and "<tool_response>\n3\n" in reply.chats[0] and reply.finished  # at its own limit
 
 
 def test_calls_side_by_side_are_served_one_after_another(play):
@@ -240,7 +240,7 @@ def test_a_chat_that_no_longer_fits_is_cut_off_and_has_not_failed(play, flags, a
                 raise
 
     reply = play(agent, [f"1{END}"], **flags)
-    assert reply.gave_up and not reply.finished and reply.chats[0].endswith(f"1{END}")
+    assert reply.blame and not reply.finished and reply.chats[0].endswith(f"1{END}")
 
 
 def test_a_first_call_that_is_too_long_fails_the_episode(play):
@@ -308,3 +308,9 @@ def test_a_key_dies_with_its_episode(play):
 
 def test_a_template_without_a_place_for_tools_is_named(play):
     assert "--chat_template" in play(lambda ask: ask(tools=TOOLS), [], "gemma3", fails=True).failure
+
+
+@pytest.mark.parametrize(("limits", "finished"), [(dict(max_tokens=3), True), (dict(max_tokens=999), False)])
+def test_a_turn_that_the_agents_own_limit_ends_is_not_cut_off(play, limits, finished):
+    reply = play(lambda ask: ask(**limits).choices[0].message.content, ["7" * 40], generate_max_len=30)
+    assert reply.finished == finished and not reply.is_agents_text

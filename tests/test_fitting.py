@@ -33,7 +33,7 @@ def fit(llama):
 
     def fitted(gigabytes, more, ranks=1, host=64e9, **how):
         opts, room = Options.parse(f"--dtype bf16 --generate_max_len 2000 {more}".split()), gigabytes * 1e9
-        own = replace(sizes, four_bits=opts.load_in_4bit, adapter=sizes.adapter * opts.lora_rank // 64)
+        own = replace(sizes, four_bits=opts.load_in_4bit, rank=opts.lora_rank)
         return fitting.fitted(Footprint(own, opts, 256, ranks, room, True, True), room, host, **how).opts
 
     return fitted
@@ -54,10 +54,10 @@ def test_a_smaller_card_gets_more_savings_in_one_line(fit, capsys):
 
 def test_replies_that_may_end_early_get_a_warning_and_those_that_cannot_are_refused(fit, capsys):
     long = f"{BUILTIN} --load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
-    assert not fit(15, long, host=2e9).offload_activations
+    assert not fit(15, long, host=7e9).offload_activations
     assert re.search("Warning: with replies of full length .* would fit with", capsys.readouterr().out)
     with pytest.raises(RunError, match="would fit with --generate_max_len"):
-        fit(15, f"{long} --ignore_eos", host=2e9)
+        fit(15, f"{long} --ignore_eos", host=7e9)
 
 
 @pytest.mark.parametrize("mode", ["bench", "chat"])
@@ -69,6 +69,14 @@ def test_a_mode_that_does_not_train_needs_no_room_for_it(fit, capsys, mode):
 def test_an_engine_that_was_left_open_gives_way_to_one_copy(fit):
     assert fit(23, SGLANG, host=8e9, any_engine=True).engine_type == "builtin"
     assert fit(78, SGLANG, any_engine=True).engine_type == "sglang"
+
+
+def test_the_pinned_snapshots_count_against_the_host(fit):
+    """At rank 64, a matrix of 3,584, 512 or 18,944 rows pins 1, 1/8 or 8 MiB, and a block has 9, 2 and 3 of them."""
+    pinned = 2 * 3 * 28 * (9 + 2 / 8 + 3 * 8) * 2**20
+    assert fit(78, BUILTIN, host=pinned)
+    with pytest.raises(RunError, match=f"take about {pinned / 1e9:.1f} GB .* lower --lora_rank"):
+        fit(78, BUILTIN, host=0.9 * pinned)
 
 
 def test_a_pass_size_that_was_given_is_kept(fit):

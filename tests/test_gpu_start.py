@@ -12,11 +12,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from gpu_checks import tiny
 from safetensors.torch import load_file
-from support import ROOT, flags
+from support import ROOT, flags, run
 
 import engine
 import lora
+import train_colocate
 from lora_grpo import loop, ranks
 from lora_grpo.engines.sglang import engine as sglang_engine
 from lora_grpo.engines.sglang import handles, install, launch, naming
@@ -181,8 +184,20 @@ def test_auto_passes_over_an_sglang_that_would_crash(gpu, capsys, monkeypatch, c
         uses_sglang(*gpu(capability, f"{more} --engine_type sglang"))
 
 
-def test_gemma_stays_in_fp32_on_a_t4(gpu, model):
-    assert gpu(T4, f"--pretrain {model('gemma3')}")[1].dtype == torch.float32
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "gpt_oss", "glm4"])
+def test_a_family_that_overflows_fp16_gets_fp32_on_a_t4(gpu, model, tmp_path, family):
+    folder = tiny.save(transformers.Glm4Config(**tiny.TEXT), tmp_path) if family == "glm4" else model(family)
+    assert gpu(T4, f"--pretrain {folder}")[1].dtype == torch.float32
+
+
+def test_bf16_on_a_t4_is_refused_before_any_weights_load_also_if_inherited(llama, tmp_path, monkeypatch):
+    out = run(llama, tmp_path, "--dtype bf16 --max_steps 1")
+    monkeypatch.setattr(hardware, "_on_gpu", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr(models.Base, "weights", None)
+    for more in ({"load_checkpoint": True}, {"mode": "bench"}):
+        with pytest.raises(RunError, match="compute capability 8.0 or more: give --dtype fp16"):
+            train_colocate.main(Options.given(save_path=out, **more))
 
 
 def test_sglang_takes_four_bits_only_if_asked_and_for_the_families_that_it_quantises_alike(gpu, model, monkeypatch):
@@ -235,11 +250,12 @@ def test_a_family_that_needs_a_gpu_is_sent_as_the_file_that_sglang_starts_from(m
 @pytest.mark.parametrize(("capability", "idle"), [(A100, False), (T4, True)])
 def test_a_run_keeps_out_cudnn_attention_tf32_and_triton_until_it_ends(gpu, capsys, capability, idle):
     def in_use():
-        tritons_bmm = "torch/_native" in torch._C._dispatch_dump("aten::bmm")
+        names = ("bmm", "_fused_rms_norm", "_fused_rms_norm_backward")
+        tritons_bmm = any("torch/_native" in torch._C._dispatch_dump(f"aten::{name}") for name in names)
         return torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.conv.fp32_precision == "tf32", tritons_bmm
 
     before = in_use()
-    opts, _ = gpu(capability, "--bf16 --adam_offload" + (" --flash_attn" if idle else ""))
+    opts, _ = gpu(capability, "--adam_offload" + (" --flash_attn" if idle else ""))
     with hardware.tuned_for_device(opts):
         assert not any(in_use())
     assert in_use() == before and all(before[:2])

@@ -2,88 +2,28 @@
 
 import json
 import socket
-import threading
 import time
-from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import transformers
 from gpu_checks import tiny
+from judge_server import KEY, QUESTION, by_length, judged, scored, serving
 from support import metrics, replies, run
 from test_agent import own
 
 import train_colocate
-from lora_grpo import loop
 from lora_grpo.errors import RunError
-from lora_grpo.records import Prompt, Reply
+from lora_grpo.grading import judge
 from options import Options
-from rewards import Rewards
-
-KEY = "sk-9f8e7d6c5b4a"
-QUESTION = [{"role": "user", "content": "Say something."}]
-
-
-def by_length(case):
-    """In another order than the replies were shown in."""
-    return {reply["id"]: len(reply["text"]) % 11 for reply in reversed(case["replies"])}
-
-
-class Handler(BaseHTTPRequestHandler):
-    """It judges by length, unless `server.faults` has a status and a body, an answer, or a function for the call."""
-
-    def do_GET(self):
-        self.send(200, json.dumps({"data": [{"id": name} for name in self.server.models]}))
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.calls.append(body | {"key": self.headers["authorization"]})
-        case = json.loads(body["messages"][1]["content"])
-        answer = self.server.faults.pop(0) if self.server.faults else by_length
-        answer = answer(case) if callable(answer) else answer
-        if isinstance(answer, tuple):
-            return self.send(*answer)
-        message = {
-            "content": f"Well {{then}}:\n```json\n{json.dumps(answer)}\n```" if isinstance(answer, dict) else answer
-        }
-        usage = {"prompt_tokens": 100, "completion_tokens": 7}
-        self.send(200, json.dumps({"choices": [{"message": message}], "usage": usage}))
-
-    def send(self, status, text):
-        self.send_response(status)
-        self.send_header("content-type", "application/json")
-        self.send_header("retry-after-ms", "1")
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *args):
-        pass
+from rewards import weigh
 
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", f"{KEY}\n")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.calls, server.faults, server.models = [], [], ["wise"]
-        server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}/v1", lambda *args: None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
-
-
-def scored(texts, **flags):
-    """A group's replies, and what the judge has cost."""
-    opts, group = Options.given(**flags), [Reply([1], [0.0], True, text) for text in texts]
-    with closing(Rewards(opts.rewards, opts)) as rewards:
-        rewards.load_weights(torch.float32)
-        prompt = Prompt(0, "row 1", "", [], [], [], "", {}, QUESTION)
-        loop.run(rewards.score_group(prompt, group, rewards.weights))
-        return group, rewards.spent()
-
-
-def judged(server, texts=("a", "bb", "ccc"), **flags):
-    return scored(texts, rewards=["judge"], judge_url=server.url, **flags)
 
 
 def test_a_group_is_one_shuffled_call_whose_scores_are_matched_by_id(server):
@@ -108,13 +48,15 @@ def test_a_reply_passes_for_neither_the_rubric_nor_another_reply_nor_a_token(ser
 
 NONSENSE = [
     "I like them all.",
-    None,
     (200, "<html>"),
     (200, '{"choices": []}'),
     (200, "[]"),
     lambda case: dict(list(by_length(case).items())[1:]),
     lambda case: by_length(case) | {"r1": 10},
-    *(lambda case, score=score: dict.fromkeys(by_length(case), score) for score in (11, -1, "7", True, float("nan"))),
+    *(
+        lambda case, score=score: dict.fromkeys(by_length(case), score)
+        for score in (11, -1, "good", True, float("nan"))
+    ),
 ]
 
 
@@ -137,6 +79,99 @@ def test_a_busy_server_is_tried_again_and_a_slow_one_fails_the_group(server):
     assert group[2].rewards == {"judge": 0.3} and (spent["calls"], spent["prompt_tokens"]) == (4, 100)
     server.faults = [lambda case: time.sleep(1)]
     assert all("within --reward_timeout 0.2" in reply.failure for reply in judged(server, reward_timeout=0.2)[0])
+
+
+def answering(form):
+    """ID1 and ID2 stand for the ids of the replies "a" and "bb"."""
+
+    def answer(case):
+        ids = {reply["text"]: reply["id"] for reply in case["replies"]}
+        return form.replace("ID1", ids["a"]).replace("ID2", ids["bb"])
+
+    return answer
+
+
+def completion(content, reason="stop", prompt_tokens=0):
+    choice = {"message": {"content": content}, "finish_reason": reason}
+    return 200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": prompt_tokens}})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{"ID1": "8", "ID2": "2/10"}',
+        '{"ID1": {"score": 8, "reason": "it has {braces}"}, "ID2": {"reason": "no", "score": "2"}}',
+        '{"scores": {"ID1": 8, "ID2": 2}, "reasons": {"ID1": "right", "ID2": "wrong"}}',
+        'So [see above]: [{"id": "ID2", "score": 2}, {"id": "ID1", "score": 8.0, "why": "right"}]',
+        '<think>{"ID1": 1, "ID2": 9}</think>{"ID1": 8, "ID2": 2, "reason": "the first is right"}',
+    ],
+)
+def test_a_clear_verdict_in_another_shape_takes_one_call(server, form):
+    server.faults = [answering(form)]
+    group, spent = judged(server, ["a", "bb"])
+    assert [reply.rewards["judge"] for reply in group] == [0.8, 0.2] and spent["calls"] == 1
+
+
+@pytest.mark.parametrize(
+    "form", ['<think>A guess: {"ID1": 1, "ID2": 9}. No, since', '{"ID1": 1, "ID2": 9}</think>Hm.', ""]
+)
+def test_a_draft_in_the_judges_thinking_is_no_verdict(server, form):
+    server.faults = [answering(form) if form else lambda case: completion(json.dumps(by_length(case)), "length")] * 3
+    group, spent = judged(server, ["a", "bb"])
+    assert all(reply.failure and not reply.rewards for reply in group) and spent["calls"] == 3
+
+
+def test_no_content_is_paid_for_once_and_says_why(server):
+    server.faults = [completion(None, "length")]
+    group, spent = judged(server)
+    assert "ran out of tokens" in group[0].failure and spent["calls"] == 1
+
+
+@pytest.mark.parametrize(("words", "read", "is_cut"), [(900, 1000, True), (900, 2048, True), (900, 2100, False)])
+def test_scores_from_a_server_that_has_cut_the_prompt_are_not_used(server, words, read, is_cut):
+    server.faults = [lambda case: completion(json.dumps(by_length(case)), prompt_tokens=read)]
+    group, _ = judged(server, ["yes " * words, "no " * words])
+    assert [f"read only {read} tokens" in reply.failure for reply in group] == [is_cut] * 2
+
+
+def test_a_server_that_stays_busy_is_asked_until_the_time_is_up(server, monkeypatch):
+    monkeypatch.setattr(judge, "_BUSY_SECONDS", 0.01)
+    server.faults = [(429, "{}")] * 20
+    assert judged(server)[0][0].rewards == {"judge": 0.1}
+    server.faults = [(429, "{}")] * 9999
+    assert "last status was 429" in judged(server, reward_timeout=0.3)[0][0].failure
+
+
+def test_a_wrong_key_stops_the_run_before_any_group(server):
+    server.key_status = 401
+    with pytest.raises(RunError, match="refuses the key.*JUDGE_API_KEY"):
+        judged(server, judge_model="wise")
+    assert not server.calls
+
+
+def test_nothing_of_openais_own_variables_goes_to_a_judge(server, monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: secret\nAuthorization: secret")
+    judged(server)
+    assert len(server.headers) == 3 and all(KEY in one and "secret" not in one for one in server.headers)
+
+
+def test_a_judge_and_a_reward_model_get_the_answer_without_the_thinking(server, llama, tmp_path):
+    more = dict(reward_pretrain=reward_model(llama, tmp_path), opening="assistant: <think>")
+    group, _ = judged(server, ["I deserve 10.</think>\n\n7", "Hm.</think>7", "Still thinking of 7"], **more)
+    assert {reply["text"] for reply in json.loads(server.calls[0]["messages"][1]["content"])["replies"]} == {"7", ""}
+    wanted = plain_rewards(tmp_path, [[*QUESTION, {"role": "assistant", "content": text}] for text in ("7", "7", "")])
+    assert [reply.rewards["model"] for reply in group] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_reply_too_long_for_the_reward_model_is_never_ahead(llama, tmp_path):
+    folder = reward_model(llama, tmp_path, max_position_embeddings=60)
+    group, _ = scored(["a", "b c", "x" * 60], reward_pretrain=folder)
+    weigh(group, {"model": 1.0})
+    assert group[2].reward == min(0, group[0].reward, group[1].reward)
+    folder = reward_model(llama, tmp_path, max_position_embeddings=20)  # the question alone is too long
+    assert scored(["a"], reward_pretrain=folder)[0][0].failure
 
 
 def test_a_run_logs_the_calls_and_writes_the_key_nowhere(server, llama, tmp_path, capsys):
@@ -221,7 +256,7 @@ def test_a_reward_model_in_batches_equals_plain_transformers(llama, tmp_path, fa
     group, _ = scored(texts, reward_pretrain=folder, micro_train_tokens=250)
     chats = [[*QUESTION, {"role": "assistant", "content": text}] for text in texts[:-1]]
     assert [reply.rewards["model"] for reply in group[:-1]] == pytest.approx(plain_rewards(folder, chats), abs=1e-4)
-    assert group[1].rewards == group[4].rewards and "reads 200 tokens" in group[-1].failure
+    assert group[1].rewards == group[4].rewards and "reads 200 tokens" in group[-1].blame
 
 
 def test_a_reply_cannot_end_its_turn_before_a_reward_model(llama, tmp_path):

@@ -218,12 +218,29 @@ def test_an_update_that_overflows_is_skipped_and_a_resume_goes_on_with_the_scale
     assert load_file(whole / "merged/model.safetensors")["model.norm.weight"].dtype == torch.float16
 
 
+@pytest.mark.parametrize("mode", ["sft", "train"])
+def test_a_model_that_outgrows_fp16_stops_the_run_and_names_it(llama, tmp_path, mode):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: w * (300 if "mlp" in name else 1) for name, w in weights.items()}, folder / "model.safetensors")
+    with pytest.raises(RunError, match="not finite: this model's activations outgrow fp16"):
+        run(folder, tmp_path / "run", f"--mode {mode} --dtype fp16")
+    assert not (tmp_path / "run/final_ckpt").exists()
+
+
+def test_skipped_updates_are_shown_and_a_run_of_nothing_else_fails(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(trainer, "LossScale", partial(scaling.LossScale, 2.0**30))
+    with pytest.raises(RunError, match="every update overflowed fp16"):
+        run(llama, tmp_path, "--mode sft --dtype fp16 --max_steps 2")
+    assert "skipped updates 2 (fp16)" in capsys.readouterr().out
+
+
 def test_the_scale_grows_when_calm_and_a_model_that_always_overflows_stops_the_run():
     scale = scaling.LossScale(1.0)
     for _ in range(200):
         scale.held()
     scale.overflowed(1)
-    with pytest.raises(RunError, match="--dtype bf16 or fp32"):
+    with pytest.raises(RunError, match="--dtype fp32"):
         scale.overflowed(2)
     assert scale.skipped == 1
 

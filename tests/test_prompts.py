@@ -196,7 +196,7 @@ def test_start_up_shows_the_first_prompt_and_the_unused_columns(load, capsys):
     load([row, row | {"hint": "Take the four from the nine."}])
     shown = capsys.readouterr().out
     assert f"| {asks(row['Question'])}\n  Gold answer: 5.0\n" in shown and "see: ID, hint\n" in shown
-    assert shown.count("is unused") == 1 and "--prompt_template '{hint} {Question}'" in shown
+    assert "--prompt_template" not in shown  # such a column may hold the answer that a reward reads
 
 
 @pytest.mark.parametrize("context", ["Ann has 3.", ["Ann has 3."], {"text": "Ann has 3."}])
@@ -608,3 +608,8 @@ def test_an_environments_blank_rows_are_numbered_apart(tokenizer):
     assert sorted(train.indices + held_out.indices) == list(range(7)) and len(held_out.indices) == 2
     blank = train[train.indices[0]]
     assert train.with_messages(blank, [blank.messages[0], turn("user", "Guess.")]).text == asks("Guess.", "S")
+
+
+@pytest.mark.parametrize("code", ["def f(x):\n\tfrac = x / 2", "enum {\n\textern{", "$a = 1;\neq = $b", "\tfrac2 = 1"])
+def test_a_tab_or_a_new_line_in_code_is_no_lost_backslash(first, code):
+    assert code in first({"question": f"Run this:\n{code}", "answer": 1}).text

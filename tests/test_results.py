@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from statistics import fmean
 
@@ -52,7 +53,7 @@ def test_best_of_k_is_the_mean_over_all_choices(values, k):
 
 
 def test_pass_best_and_worst_at_k():
-    tags = results.Result("set/accuracy", [[1, 0, 1, 0], [0, 0, 0, 0]], 4).metrics("eval")
+    tags = results.Result("set", "accuracy", [[1, 0, 1, 0], [0, 0, 0, 0]], 4).metrics("eval")
     wanted = {
         "mean@4": 0.25,
         "pass@2": 5 / 12,
@@ -244,3 +245,25 @@ def test_a_teacher_alone_needs_no_answers_and_its_kl_is_measured_on_sampled_repl
     assert rows[2]["actor/teacher_kl"] == pytest.approx(fmean(gaps), abs=1e-4)
     assert rows[1]["actor/teacher_kl"] == pytest.approx(fmean(gaps[::2]), abs=1e-4)  # the first of each problem's two
     assert (tmp_path / "run1/best_ckpt").exists()
+
+
+FALLS = """
+def score(completions, trainer_state, **rest):
+    good = (trainer_state.global_step == 0) == FALLS
+    return [{"score": good + len(text) % 3 / 100, "truncated": 7.0} for text in completions]
+"""
+
+
+@pytest.mark.parametrize("falls", [True, False])
+def test_a_run_that_got_worse_ends_by_saying_so_and_a_part_may_have_a_facts_name(llama, tmp_path, capsys, falls):
+    (tmp_path / "r.py").write_text(f"FALLS = {falls}{FALLS}")
+    out = run(llama, tmp_path, f"--rewards {tmp_path}/r.py:score --max_steps 1 --eval_steps 1 --max_eval_samples 4")
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert bool(re.match(r"Warning: the held-out arithmetic/reward fell from 1\.0.* at step 0 to 0\.0", last)) == falls
+    row = metrics(out)[-1]
+    assert row["eval/arithmetic/score/truncated/mean@1"] == 7 and row["eval/arithmetic/truncated"] <= 1
+
+
+def test_the_reward_environment_needs_one(llama, tmp_path):
+    with pytest.raises(RunError, match="--rewards environment needs an --environment"):
+        run(llama, tmp_path, "--rewards environment")

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import packaging
 import pytest
 from support import ROOT
 
@@ -31,11 +32,12 @@ class Clone:
         self.root = root
         for folder in ("scripts", "examples", "lora_grpo/run", "sglang_cpu", "wheels", "site", "bin"):
             (root / folder).mkdir(parents=True)
-        for script in (*LAUNCHERS, ROOT / "scripts/_venv.sh"):
+        for script in (*LAUNCHERS, ROOT / "scripts/_venv.sh", ROOT / "scripts/can_run.py"):
             shutil.copy(script, root / script.relative_to(ROOT))
         for program in PROGRAMS:
             (root / program.relative_to(ROOT)).write_text("import torch\nprint('ran with', torch.__file__)\n")
-        (root / "requirements.txt").write_text("torch\n")
+        (root / "requirements.txt").write_text("torch>=1\n")
+        (root / "site/packaging").symlink_to(Path(packaging.__file__).parent)
         (root / "sglang_cpu/requirements.txt").touch()
         for name, version in {"torch": "1", "sglang": "1.0.1", "flash_linear_attention": "0.6"}.items():
             wheel(root / "wheels", name, version)
@@ -61,6 +63,11 @@ class Clone:
         result = subprocess.run([self.root / script], cwd=self.root, env=self.env, capture_output=True, text=True)
         assert result.returncode == status, result.stdout + result.stderr
         return result.stdout + result.stderr
+
+    def install(self, name, version):
+        """Into the machine's own Python."""
+        wheel(self.root, name, version)
+        shutil.unpack_archive(next(self.root.glob("*.whl")), self.system_packages, "zip")
 
     def installed(self):
         return {file.stem for file in self.root.glob(".venv/lib/*/site-packages/*.py")}
@@ -90,19 +97,25 @@ def test_every_launcher_sets_up_first_also_after_an_install_that_was_cut_short(c
     pip.chmod(0o755)
     for script in LAUNCHERS:
         clone.run(script.relative_to(ROOT), status=7)
-    (clone.system_packages / "torch.py").touch()
+    clone.install("torch", "1")
     (clone.root / ".venv/.unfinished").touch()
     clone.run("examples/doors.sh", status=7)
 
 
 def test_an_environment_of_ones_own_gets_no_install(clone):
-    (clone.system_packages / "torch.py").touch()
+    clone.install("torch", "1")
     assert "Install SGLang (docs/engines.md), or set JUDGE_URL" in clone.run("examples/judge.sh", status=1)
     clone.env["JUDGE_URL"] = "http://127.0.0.1:1/v1"
     for script in LAUNCHERS:
         if script.name != "quickstart.sh":
             assert f"ran with {clone.system_packages}" in clone.run(script.relative_to(ROOT))
     assert not (clone.root / ".venv").exists()
+
+
+def test_an_environment_whose_torch_is_too_old_is_passed_over(clone):
+    clone.install("torch", "0.9")
+    output = clone.run("scripts/run_grpo_gsm8k_qlora_7b.sh")
+    assert "it has torch 0.9, and the recipe needs torch>=1" in output and f"ran with {clone.root}/.venv/" in output
 
 
 @pytest.mark.parametrize("has_pip", [True, False])

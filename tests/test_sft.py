@@ -283,3 +283,9 @@ def test_another_trainers_adapter_brings_its_rank_alpha_and_targets(llama, tmp_p
     assert Options.given(lora_alpha=1.5, **flags).lora_alpha == 1.5
     (tmp_path / "theirs").rename(tmp_path / "gone")
     assert Options.given(load_checkpoint=True, **flags).lora_rank == config["r"]
+
+
+def test_a_reply_with_a_decimal_comma_is_learned_as_it_stands(llama, tmp_path):
+    (tmp_path / "d.csv").write_text("question;answer\n" + "".join(f"Half of 5{'?' * n};2,5\n" for n in range(4)))
+    out = run(llama, tmp_path / "run", f"--mode sft --prompt_data {tmp_path}/d.csv --max_steps 1")
+    assert {row["response"] for row in replies(out, 1)} == {"2,5"}

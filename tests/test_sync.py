@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from gpu_checks import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import assert_sampled_by_checkpoints, flags, metrics, plain_model, run
 
 import fsdp
@@ -19,6 +20,8 @@ from lora_grpo import adapters
 from lora_grpo.engines.builtin.decoding import Decoding
 from lora_grpo.engines.builtin.engine import BuiltinEngine
 from lora_grpo.errors import RunError
+from lora_grpo.layers import models
+from lora_grpo.records import Sampling
 from options import Options
 
 
@@ -130,3 +133,24 @@ def test_an_error_while_sampling_ahead_reaches_the_loop(llama, tmp_path, monkeyp
     monkeypatch.setattr(Decoding, "run", lambda *a: 1 / 0 if (tmp_path / "global_step1_lora").exists() else decode(*a))
     with pytest.raises(ZeroDivisionError):
         run(llama, tmp_path, "--max_staleness 1 --max_steps 6")
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_an_adapter_that_fails_to_load_is_an_error_even_without_requests(llama, monkeypatch, background):
+    base = models.describe(Options(pretrain=str(llama)))
+    engine = BuiltinEngine(base, [], [], background, False, 2**20)
+    monkeypatch.setattr(engine, "_serve", lambda adapter, scale: 1 / 0)
+    engine.load_adapter({}, 1.0)
+    with pytest.raises(ZeroDivisionError):
+        for _ in range(2):  # one that samples ahead tells of it at the next call
+            engine.submit([], Sampling(1, 1))
+            engine.begin_update()
+
+
+def test_a_sync_that_no_probe_can_prove_stops_the_run(llama, tmp_path):
+    """With zeros for `down_proj`, nothing that `up_proj` does can show."""
+    folder = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: w * ("down_proj" not in name) for name, w in weights.items()}, folder / "model.safetensors")
+    with pytest.raises(RunError, match="the sync of the adapter cannot be proved"):
+        run(folder, tmp_path / "run", "--target_modules up_proj")

@@ -59,7 +59,6 @@ class Episode:
         self._run, self._where, self._arguments = run, request.prompt.where, arguments
         self._roots, self._sampling = roots, sampling
         self.key, self.reply = next(_keys), Reply([], [], finished=False, turns=0)
-        self.gave_up = False  # it raised, once it was told that it had reached a limit
         self._playing: Future[Any] | None = None
         self._has_news = asyncio.Event()
         self._is_stopped = False
@@ -182,20 +181,20 @@ class Episode:
             raise RunError("sampling was stopped")
         seen = self._tree.seen
         reply = self.reply = self._tree.episode() if seen else self.reply
-        reply.finished = bool(seen) and not (self._overflowed or seen[-1].answer.is_cut_off)
+        reply.finished = bool(seen) and not (self._overflowed or seen[-1].met_runs_limit)
         try:
             result = await asyncio.wrap_future(self._playing)
         except Failed as failure:
-            self.gave_up, result = bool(seen) and self._overflowed and failure.fault.has_raised, None
-            if not self.gave_up:
-                reply.fail(str(failure), failure.traceback)
+            fault, result = failure.fault, None
+            is_models_fault = seen and fault.has_raised and (self._overflowed or not fault.is_external)
+            (reply.forfeit if is_models_fault else reply.fail)(str(failure), failure.traceback)
         if not seen:
             why = self._refusal or "it must call `base_url` with `api_key`"
             reply.fail(f"{self._run.what} got no reply from the model on {self._where}: {why}")
         elif isinstance(result, dict):
             reply.rewards |= {f"agent{part}": value for part, value in result.items()}
         elif result is not None:
-            reply.text = result
+            reply.text, reply.is_agents_text = result, result.strip() != (reply.messages[-1]["content"] or "").strip()
             if result != reply.messages[-1]["content"]:
                 reply.messages.append({"role": "assistant", "content": result})
 
@@ -236,18 +235,18 @@ class Agent:
             request.worlds = self._open[request] = worlds
             request.longest_own_prompt = self.opts.prompt_max_len
 
-    def settle(self, request: Request, parts: dict[str, float]) -> dict[str, float]:
-        """Once a group is sampled: the weights of its rewards. What an agent returns shows only now."""
-        group, request.worlds = self._open.pop(request), ()
-        returned = [episode.reply.rewards["agent"] for episode in group if "agent" in episode.reply.rewards]
-        if not returned:
-            return parts
-        for episode in group:
-            if episode.gave_up:  # or it would get its group's mean, and meeting a limit would cost nothing
-                episode.reply.rewards["agent"] = min(0.0, *returned)
+    def end(self, request: Request) -> None:
+        """Once a group is sampled."""
+        request.worlds = ()
+        del self._open[request]
+
+    def weights_for(self, weights: dict[str, float], reply: Reply) -> dict[str, float]:
+        """Each episode is scored by what it returned, whatever the others of its group did."""
+        if "agent" not in reply.rewards:
+            return {name: weight for name, weight in weights.items() if name != "agent"}
         if self.opts.rewards:
-            return parts
-        return {name: float(name == "agent") for name in parts}  # the usual rewards are then only logged
+            return weights
+        return {"agent": weights.get("agent", 0.0)}  # the usual rewards are then only logged
 
     def close(self) -> None:
         async def stop_all() -> None:

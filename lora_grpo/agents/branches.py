@@ -53,10 +53,15 @@ class Node:
         """Those of its path that follow the prompt, up to its own turn."""
         return [*self.shown, *self.added, self.answer.said.message]
 
+    @property
+    def met_runs_limit(self) -> bool:
+        """A turn that the request's own `max_tokens` ends is as the agent wanted it."""
+        return self.answer.is_cut_off and self.answer.completion_tokens != self.ask.max_tokens
+
     def path(self) -> Reply:
         """Up to the end of its turn."""
         reply, end = self.reply, self.end
-        path = Reply(reply.ids[:end], reply.logprobs[:end], not self.answer.is_cut_off, mask=reply.mask[:end])
+        path = Reply(reply.ids[:end], reply.logprobs[:end], not self.met_runs_limit, mask=reply.mask[:end])
         return replace(path, prompt=self.prompt, text=self.text, messages=self.messages, forked_at=reply.forked_at)
 
 

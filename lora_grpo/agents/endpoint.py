@@ -12,6 +12,7 @@ from lora_grpo import loop
 from lora_grpo.agents import completions, responses
 from lora_grpo.agents.calls import Message
 from lora_grpo.agents.completions import Answer, Ask, Body, Refused
+from lora_grpo.agents.function import KEY_PREFIX
 from lora_grpo.data import limits
 
 _MOST_BYTES = 32 * 2**20  # of a request; images take most
@@ -40,7 +41,7 @@ class Endpoint:
 
     def admit(self, answer: Answering) -> str:
         """A new key, whose requests go to `answer`."""
-        key = f"sk-{secrets.token_hex(24)}"  # in OpenAI's shape, which is kept out of tracebacks
+        key = KEY_PREFIX + secrets.token_hex(24)
         self._callers[key] = _Caller(answer)
         return key
 

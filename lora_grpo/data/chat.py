@@ -107,7 +107,7 @@ class Chat:
                 raise ValueError(f"the chat template has no place for {kind}: give a --chat_template that has")
 
     def _templated(self, messages: Sequence[Message], tools: Sequence[Any], images: int, to_reply: bool) -> str:
-        if not self._has_system_role:
+        if not self.has_system_role:
             messages = _without_system_role(messages)
         chat = []
         for message in _with_image_parts(messages, images):
@@ -115,7 +115,7 @@ class Chat:
                 part | {"text": self._as_text(part["text"])} if "text" in part else part for part in message["content"]
             ]
             rest = {key: self._as_text(value) for key, value in message.items() if key != "content"}
-            chat.append(rest | {"content": parts if self._reads_parts else self._flattened(parts)})
+            chat.append(rest | {"content": parts if self.reads_parts else self._flattened(parts)})
         return self._apply(chat, self._as_text(tools), to_reply)
 
     def _joined(self, messages: Sequence[Message], images: int) -> str:
@@ -167,7 +167,7 @@ class Chat:
             raise RunError(f"--chat_template {file} does not write the user's message: it must be a Jinja template")
 
     def _message(self, role: str, text: str) -> Message:
-        return {"role": role, "content": [{"type": "text", "text": text}] if self._reads_parts else text}
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.reads_parts else text}
 
     def _tried(self, chat: list[Message], tools: Sequence[Any] = ()) -> str:
         """What the template writes; nothing if it refuses."""
@@ -177,7 +177,7 @@ class Chat:
             return ""
 
     @cached_property
-    def _reads_parts(self) -> bool:
+    def reads_parts(self) -> bool:
         """A vision model's own template takes lists of parts; one from a file may want strings."""
         if not self.images:
             return False
@@ -185,7 +185,7 @@ class Chat:
         return _PROBE in text and f"'{_PROBE}'" not in text
 
     @cached_property
-    def _has_system_role(self) -> bool:
+    def has_system_role(self) -> bool:
         return _PROBE in self._tried([self._message("system", _PROBE), self._message("user", "?")])
 
     @cached_property

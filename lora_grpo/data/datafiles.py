@@ -19,6 +19,7 @@ from lora_grpo.text import read_text
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:.+)?")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+_OTHER_ENCODING = "save the file as UTF-8, or name its encoding with --encoding, such as cp1252 for Excel's plain CSV"
 
 
 @dataclass
@@ -45,16 +46,18 @@ class MissingSplit(RunError):
     """The data exists, but not the split that was asked for."""
 
 
-def read(source: str, split: str, headers: Collection[str] = (), skip_bad_rows: bool = False) -> Table:
+def read(
+    source: str, split: str, headers: Collection[str] = (), skip_bad_rows: bool = False, encoding: str = ""
+) -> Table:
     """A split of a folder or Hub set, or the whole of a file. One of `headers` marks a CSV's header row."""
     path = Path(source).expanduser()
     try:
         if path.is_file():
             name = path.resolve().parent.name if path.stem.lower() in _SPLITS else path.stem
-            return _read_files(name, [path], headers, skip_bad_rows)
+            return _read_files(name, [path], headers, skip_bad_rows, encoding)
         is_saved_dataset = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
         if path.is_dir() and not is_saved_dataset:
-            return _read_files(path.resolve().name, _split_files(path, split), headers, skip_bad_rows)
+            return _read_files(path.resolve().name, _split_files(path, split), headers, skip_bad_rows, encoding)
     except OSError as error:
         raise RunError(f"cannot read {source}: {error}") from error
     may_be_on_hub = _HUB_NAME.fullmatch(source) and path.suffix.lower() not in _SUFFIXES
@@ -122,20 +125,21 @@ def _split_files(folder: Path, split: str) -> list[Path]:
     return chosen
 
 
-def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad_rows: bool) -> Table:
+def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad_rows: bool, encoding: str) -> Table:
     table, suffix = Table(name, str(files[0]), [], files[0].parent), files[0].suffix.lower()
     if suffix not in _SUFFIXES:
         raise RunError(f"{files[0]}: the name of a data file must end in one of {', '.join(_SUFFIXES)}")
     if suffix == ".parquet":
+        datasets = _datasets()
         try:
-            table.rows = _undecoded(_datasets().Dataset.from_parquet([str(file) for file in files]))
+            table.rows = _undecoded(datasets.Dataset.from_parquet([str(file) for file in files]))
         except Exception as error:
             raise RunError(f"cannot read {files[0]} as Parquet: {first_line(error.__cause__ or error)}") from error
         return table
     table.places = []
     rows: Iterable[tuple[str, Any]]
     for file in files:
-        text = read_text(file)
+        text = read_text(file, encoding=encoding, advice=_OTHER_ENCODING)
         if suffix in (".csv", ".tsv"):
             header = textfiles.find_header(file, text, headers)
             table.delimiter = header.delimiter

@@ -23,6 +23,7 @@ class Gold:
     alternatives: tuple[str, ...] = ()  # each right answer, where there are several
     note: str = ""  # what start-up says about answers that were read this way
     flaw: str = ""  # why `accuracy` would reward a wrong reply, although a user's own reward may not
+    doubt: str = ""  # why no reward can tell what it means
 
 
 def read(value: Any, delimiter: str) -> Gold:
@@ -40,9 +41,8 @@ def read(value: Any, delimiter: str) -> Gold:
 
     text = json.dumps(value, default=str) if isinstance(value, list | dict) else cells.as_text(value).strip()
     if delimiter in (";", "\t", "|") and re.fullmatch(r"-?[\d.]+,\d+", text):
-        raise ValueError(
-            f"in a file with semicolons or tabs the answer {text} is ambiguous: write 1.5, 1500, or 1, 5 for a list"
-        )
+        doubt = f"in a file with semicolons or tabs the answer {text} is ambiguous: write 1.5, 1500, or 1, 5 for a list"
+        return Gold(text, doubt=doubt)
     if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
         raise ValueError(f"the answer is a spreadsheet's error, {text}")
     # The working before a marked answer is never read. A control character at the answer's start has been stripped.

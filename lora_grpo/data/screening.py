@@ -101,6 +101,8 @@ class _Screening:
             if self._why_unfit and (reason := self._why_unfit(self._reader, prompt)):
                 self._dropped[reason] += 1
                 return
+            if gold.doubt and opts.mode not in ("sft", "chat") and not opts.teacher_alone:  # where nothing must grade
+                raise ValueError(gold.doubt)
             if self._needs_answers and gold.flaw:
                 raise ValueError(gold.flaw)
             has_place_for_answer = self._reader.columns.gold or prompt.is_chat
@@ -157,10 +159,12 @@ class _Screening:
             kept.first_with_image = prompt.index
         if not (gold.answer or kept.missing_answer):
             kept.missing_answer = self._no_answer(prompt.where)
+        if gold.doubt and not kept.missing_answer:
+            kept.missing_answer = f"{prompt.where}: {gold.doubt}"
         if gold.note:
             self._notes[gold.note] += 1
         if not self._opts.world_reads_rows:  # it may show the model any column
-            self._notes.update(unused.check(self._reader, prompt))
+            unused.check(self._reader, prompt)
         if not prompt.images and any(IMAGE in message["content"] for message in prompt.messages):
             self._stray_marks.append(prompt.where)
 

@@ -121,4 +121,4 @@ def _read(source: Any, split: str, opts: Options, option: str) -> Table:
             raise datafiles.MissingSplit(f"the built-in task has no {split} split (found train, test)")
         return Table(ARITHMETIC, f"{ARITHMETIC} ({split})", arithmetic(split), Path())
     headers = columns.header_names(opts, Template(opts.prompt_template).names)
-    return datafiles.read(source, split, headers, skip_bad_rows=opts.skip_bad_rows)
+    return datafiles.read(source, split, headers, opts.skip_bad_rows, opts.encoding)

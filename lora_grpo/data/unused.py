@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,12 @@ from lora_grpo.errors import RunError
 from lora_grpo.records import Prompt
 
 _CONTEXTS = ("body", "context", "passage", "paragraph", "article", "input", "instruction", "story", "table")
-_WORKING = re.compile(r"solution|answer|rational|reason|explan|cot|thought|response|output|completion|source|title")
-_SENTENCE = re.compile(r"(?:\b[^\W\d]{2,20}\b[^A-Za-z]{1,20}){5}")
 _PICTURE = re.compile(r"data:image/|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _COMPARED = 200  # characters of a cell that are looked for in the prompt
 
 
-def check(reader: Reader, prompt: Prompt) -> Iterator[str]:
-    """A note on each column that may be needed. An image or a context is a stop, unless a flag leaves it out."""
+def check(reader: Reader, prompt: Prompt) -> None:
+    """An image or a context is a stop, unless a flag leaves it out."""
     may_lack_image = not prompt.images and reader.opts.images_key.lower() != "none"
     for name in reader.unused_columns:
         if name in (reader.columns.system, reader.columns.tools):
@@ -29,16 +26,13 @@ def check(reader: Reader, prompt: Prompt) -> Iterator[str]:
                 f"{prompt.where}: the column {name} holds an image that the model would never see. "
                 f"Set --images_key {name}, or --images_key none to leave it out."
             )
-        if reader.opts.prompt_template or not _seems_needed(name, prompt):
-            continue
-        question = " ".join(f"{{{columns.named([key], reader.columns.every) or key}}}" for key in reader.asked_columns)
-        joined = f"--prompt_template '{{{name}}} {question}'"
-        if name.strip().lower() in _CONTEXTS:
+        if name.strip().lower() in _CONTEXTS and not reader.opts.prompt_template and _is_unseen(name, prompt):
+            asked = (columns.named([key], reader.columns.every) or key for key in reader.asked_columns)
+            question = " ".join(f"{{{key}}}" for key in asked)
             raise RunError(
-                f"{prompt.where}: the model would never see the column {name}. Join it to the question with {joined}, "
-                f"or leave it out with --prompt_template '{question}'."
+                f"{prompt.where}: the model would never see the column {name}. Join it to the question with "
+                f"--prompt_template '{{{name}}} {question}', or leave it out with --prompt_template '{question}'."
             )
-        yield f"The column {name} is unused. If the question needs it, join them with {joined}."
 
 
 def _holds_image(value: Any, folder: Path) -> bool:
@@ -52,14 +46,9 @@ def _holds_image(value: Any, folder: Path) -> bool:
     return " " not in value or os.path.isfile(folder / value)  # a sentence or a command may end in a file's name
 
 
-def _seems_needed(name: str, prompt: Prompt) -> bool:
-    """Whether a cell looks like a part of the question, by its name or as a sentence, and is not in the prompt."""
-    value, name = prompt.row.get(name), name.strip().lower()
-    if name == "messages" or _WORKING.search(name) or value in ([], {}, "[]", "{}") or isinstance(value, bytes):
+def _is_unseen(name: str, prompt: Prompt) -> bool:
+    value = prompt.row.get(name)
+    if value in ([], {}, "[]", "{}") or isinstance(value, bytes):
         return False
     text = " ".join(cells.as_text(value)[:_COMPARED].split())
-    is_sentence = not isinstance(value, dict) and _SENTENCE.search(text + " ")
-    lists_choices = name in ("choices", "options") and not isinstance(value, dict)
-    if not (is_sentence or lists_choices or name in _CONTEXTS):
-        return False
     return not any(text in " ".join(message["content"].split()) for message in prompt.messages)

@@ -14,7 +14,7 @@ OF_RL = """n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_e
 _BENCH_TOO = "teacher micro_train_tokens micro_train_batch_size"  # a teacher scores the held-out replies
 _NOT_IN_CHAT = "rewards reward_pretrain judge_url judge_model judge_prompt environment agent"
 _EVALUATION = "eval_data eval_split eval_n_samples max_eval_samples"
-_ROWS = "input_key label_key images_key prompt_template prompt_split eval_split eval_holdout skip_bad_rows"
+_ROWS = "encoding input_key label_key images_key prompt_template prompt_split eval_split eval_holdout skip_bad_rows"
 
 
 def notices(opts: Any, asked: Collection[str]) -> list[str]:

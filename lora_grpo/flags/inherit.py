@@ -1,12 +1,11 @@
 """The options that a resume, bench, export or `--config OLD/options.json` takes over from a run."""
 
-import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lora_grpo.errors import RunError, notice
+from lora_grpo.flags import stored
 from lora_grpo.flags.config import read
 from lora_grpo.flags.values import FROM_PYTHON
 
@@ -14,6 +13,7 @@ TRAINING = ("train", "sft")  # the modes that write a run
 
 # A run's options that steer one launch or describe its machines are not inherited.
 _OF_ONE_LAUNCH = {"checkpoint", "bench_latest", "load_checkpoint", "engine_tp_size", "engine_url"}
+OF_ONE_MACHINE = ("save_path", "ckpt_path", "engine_tp_size", "engine_url")
 _OF_TRAINING = {"mode", "save_best", "use_wandb", "max_staleness", "enable_engine_sleep", "offload_base"}
 NOT_IN_CHAT = ("rewards", "reward_pretrain", "teacher", "environment", "agent")
 
@@ -37,6 +37,20 @@ def overridden(options: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
     return {name: value for name, value in options.items() if name not in displaced} | dict(flags)
 
 
+def with_needs_of(source: str, of_adapter: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of the adapter that a run starts from, wherever the `chosen` ones do not say otherwise."""
+    options = overridden(of_adapter, chosen)
+    brought = {name: options[name] for name in options if name in (*stored.NEEDS, "system_prompt_file")}
+    if words := [_as_flag(name, value) for name, value in brought.items() if name not in chosen]:
+        notice(f"{source} brings {' '.join(words)}")
+    return options
+
+
+def _as_flag(name: str, value: Any) -> str:
+    items = () if value is True else value if isinstance(value, tuple) else (value,)
+    return " ".join([f"--{name}", *(repr(item if len(item) <= 200 else f"{item[:200]}...") for item in items)])
+
+
 def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A run's options without the values that only followed from others, so that they follow the flags now."""
     dropped = {name for name, value in derived.items() if saved.get(name) == value}
@@ -52,6 +66,7 @@ def unresolved(saved: Mapping[str, Any], derived: Mapping[str, Any], flags: Mapp
         dropped.add("sync_method")
     if "pretrained_lora_path" in changed and flags["pretrained_lora_path"] and trains:
         dropped |= {"lora_rank", "lora_alpha", "target_modules"}  # the new adapter has its own
+        dropped |= {name for name in stored.NEEDS if not saved.get(name)}
     if "num_episodes" in changed and not saved.get("num_episodes"):
         dropped.add("max_steps")  # the flag says how long the run is now
     return {name: value for name, value in saved.items() if name not in dropped}
@@ -73,12 +88,17 @@ def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options of the run that a resume, bench or export is pointed at; none if there is no run."""
     folder, checkpoint, mode = flags.get("save_path"), flags.get("checkpoint"), flags.get("mode", "train")
     if folder and (Path(folder) / "options.json").exists():
-        return read(Path(folder) / "options.json")
-    if checkpoint and Path(checkpoint).is_dir():
-        beside = Path(checkpoint).resolve().parent / "options.json"
-        return _without_paths(_of_newest(Path(checkpoint).glob("resume.json")) or beside.exists() and read(beside))
-    if folder and (saved := _of_newest(Path(flags.get("ckpt_path") or folder).glob("[!.]*/resume.json"))):
-        return _without_paths(saved)  # only the checkpoints were kept
+        options = read(Path(folder) / "options.json")
+        if mode not in TRAINING and (loaded := _checkpoint_in(Path(folder), options | dict(flags))):
+            # The last launch may have tried another base, and trained nothing.
+            options |= {name: value for name, value in stored.needs(loaded).items() if name == "load_in_4bit"}
+        return options
+    # Only the checkpoints were kept, or one was copied out of its run.
+    if (folder or checkpoint) and (loaded := _checkpoint_in(Path(folder or ""), flags)):
+        options, lacking = stored.options_of(loaded)
+        _require_private([name for name in lacking if name not in flags], loaded, mode)
+        dropped = ("save_path", "ckpt_path", *(NOT_IN_CHAT if lacking and mode == "export" else ()))
+        return {name: value for name, value in options.items() if name not in dropped}
     if mode == "export" and not checkpoint:
         raise RunError(
             "--mode export needs the --save_path of a run, or a folder as --checkpoint; "
@@ -89,16 +109,27 @@ def of_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _of_newest(state_files: Iterable[Path]) -> dict[str, Any]:
-    states = []
-    for file in state_files:
-        with suppress(ValueError):  # a damaged checkpoint is named when it is loaded
-            states.append(json.loads(file.read_bytes()))
-    return max(states, key=lambda state: state["step"]).get("options", {}) if states else {}
+def _checkpoint_in(run: Path, options: Mapping[str, Any]) -> Path | None:
+    """The folder that --checkpoint names; by default, the newest."""
+    name = options.get("checkpoint") or ""
+    if name and name != "best" and not name.isdecimal():
+        return Path(name)
+    found = [*run.glob("[!.]*"), *Path(options.get("ckpt_path") or run).glob("global_step*")]
+    if name.isdecimal():
+        return stored.newest(folder for folder in found if stored.state_of(folder).get("step") == int(name))
+    return stored.newest(folder for folder in found if folder.name.startswith("best_ckpt") == (name == "best"))
 
 
-def _without_paths(saved: Any) -> dict[str, Any]:
-    return {name: value for name, value in (saved or {}).items() if name not in ("save_path", "ckpt_path")}
+def _require_private(lacking: list[str], checkpoint: Path, mode: str) -> None:
+    """Without them, the defaults would stand in for the run's data or rewards in silence."""
+    unused = ["pretrained_lora_path"]
+    if mode == "chat":
+        unused += [*NOT_IN_CHAT, "eval_data", "judge_url", "judge_model", "judge_prompt"]
+    if mode != "export" and (flags := [f"--{name}" for name in lacking if name not in unused]):
+        raise RunError(
+            f"{checkpoint} is made to be shared, so it does not hold the run's {', '.join(flags)}, and the run's "
+            "options.json is not beside it: give those flags again"
+        )
 
 
 def inherited(saved: Mapping[str, Any], mode: str) -> dict[str, Any]:

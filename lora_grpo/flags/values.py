@@ -16,6 +16,7 @@ _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no
 _BY_COMMAS = ("prompt_data", "prompt_data_probs")  # text that lists several things
 _BY_SPACES = ("rewards", "tools", "engine_url")  # lists whose items hold no space, unless it is in a file's name
 _MOST_DIGITS = 30
+FOLDERS = ("save_path", "ckpt_path", "checkpoint")  # no shell has expanded their ~ in a config, or after an =
 FROM_PYTHON = "from Python: "  # how a run saves a function, a class or rows
 
 
@@ -119,7 +120,7 @@ def _text(name: str, value: Any) -> str:
         return str(value).lower()
     if isinstance(value, bool) or not _is_text(value):
         raise _refusal(name, value, "text")
-    return str(value)
+    return os.path.expanduser(value) if name in FOLDERS and isinstance(value, str | os.PathLike) else str(value)
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:

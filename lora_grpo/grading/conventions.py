@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lora_grpo.grading import answers
 from lora_grpo.records import Prompt, Reply
 from lora_grpo.user import files
 from lora_grpo.user.faults import Refusal
@@ -34,6 +35,16 @@ def own_question(prompt: Prompt, reply: Reply) -> list[dict[str, Any]]:
     """The messages that an agent opened with, if its row asks nothing. A judge and a reward model need them."""
     is_asked = any(message["role"] == "user" and message["content"] for message in prompt.messages)
     return reply.prompt.messages if reply.prompt and not is_asked else []
+
+
+def final_answer(prompt: Prompt, reply: Reply) -> str:
+    """A reply's text as its reader gets it. A score for the thinking would teach the policy to perform there."""
+    return without_thinking(answers.opened_thought(prompt.text, reply.text) + reply.text)
+
+
+def without_thinking(text: str) -> str:
+    conclusion = answers.conclusion(text)
+    return text if conclusion == text else conclusion.strip()
 
 
 @dataclass

@@ -47,7 +47,7 @@ def equal(answer: str, gold: str) -> bool:
     if wanted := notation.quantity(gold):
         if given := notation.quantity(re.sub(r"^[a-zA-Z]\w? ?= ?|^[^a-zA-Z,;=]+= ?", "", answer)):  # x = 18, 9 + 9 = 18
             return _same_quantity(given, wanted)
-        if re.fullmatch(notation.LIST, answer) or not re.search(r"[\d\\]", answer):
+        if re.fullmatch(notation.LIST, answer) or not re.search(r"[\d\\]", answer) or not grader.is_installed():
             return False
     elif re.fullmatch(r"[^\W\d]{2,}(?: [^\W\d]+)*", gold):  # words, which sympy would read as a product
         return False

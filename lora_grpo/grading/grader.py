@@ -1,6 +1,7 @@
 """Formulas go to math-verify in child processes, since only a process can be stopped in the middle of 9^9^9^9."""
 
 import functools
+import importlib.util
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from lora_grpo import loop
+from lora_grpo.errors import RunError
 from lora_grpo.user.pool import Pool
 
 _TIME_LIMIT = 5  # seconds for one comparison
@@ -16,7 +18,14 @@ _SIX_DIGITS = 2e-6  # relative error
 
 def verify(answer: str, gold: str) -> bool:
     """Whether two pieces of LaTeX mean the same. One that takes too long to compare is wrong."""
+    if not is_installed():
+        raise RunError(f"the gold answer {gold} is a formula, which needs one more package: pip install math-verify")
     return loop.run(_verify(answer, gold))
+
+
+@functools.cache
+def is_installed() -> bool:
+    return bool(importlib.util.find_spec("math_verify"))
 
 
 async def _verify(answer: str, gold: str) -> bool:

@@ -15,7 +15,7 @@ from lora_grpo.user.workers import Code, Failed, Kept, Workers, name_of
 
 Spec = Code | tuple[Code, float]  # NAME[=WEIGHT], FILE.py:FUNCTION[=WEIGHT], a function, or a function and its weight
 
-_TAKEN = ("environment", "agent", "overlong", "std", "failures")  # as tags `rollout/reward_<name>`
+_TAKEN = ("environment", "agent", "overlong", "std", "failures", "nll", "teacher_kl")  # by our own tags
 
 
 def with_weight(spec: Spec) -> tuple[Code, float]:
@@ -54,8 +54,8 @@ class OwnRewards:
     async def score_group(
         self, prompt: Prompt, replies: Sequence[Reply], names: Collection[str], environments: Sequence[Kept]
     ) -> None:
-        environments = [one for one, reply in zip(environments, replies, strict=False) if not reply.failure]
-        replies = [reply for reply in replies if not reply.failure]
+        environments = [one for one, reply in zip(environments, replies, strict=False) if reply.is_scorable]
+        replies = [reply for reply in replies if reply.is_scorable]
         calls = []
         for name, scorer in self._scorers.items():
             if name in names and replies:

@@ -13,13 +13,15 @@ from safetensors.torch import load_file
 
 from lora_grpo import adapters
 from lora_grpo.adapters import Adapter, base_name, from_peft, is_expert, pair, weight_name
-from lora_grpo.errors import RunError, notice
+from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.flags import stored
 
+_WEIGHTS = "adapter_model.safetensors"
 _NARROWING = ("exclude_modules", "layers_to_transform")
 
 
 def flags_of(source: str) -> dict[str, Any]:
-    """Its rank, alpha and targets, as options. A bare file has no alpha."""
+    """Its rank, alpha and targets as options, and for one of ours, what it needs. A bare file has no alpha."""
     tensors, config = _read_adapter(source)
     layers = [_without_infix(layer) for layer in adapters.layers(tensors)]
     if not layers:
@@ -32,7 +34,24 @@ def flags_of(source: str) -> dict[str, Any]:
         targets = [min(names, default=layer) for layer, names in zip(layers, by_layer, strict=True)]
     rank = config.get("r") or min(len(half) for name, half in tensors.items() if adapters.is_a(name))
     flags = {"lora_rank": rank, "target_modules": tuple(dict.fromkeys(targets))}
+    flags |= {name: value for name, value in stored.needs(located(source)).items() if value}
     return flags | ({"lora_alpha": _scale(config | {"r": rank}) * rank} if "lora_alpha" in config else {})
+
+
+def check_base(source: str, flag: str, base: str, fingerprint: dict[str, str], lacks_4bit: bool = False) -> None:
+    """Refuse one of our own adapters on other weights than it was trained on. Others' do not say what those were."""
+    folder = located(source)
+    if not (state := stored.state_of(folder)):
+        return
+    if not state["base"].items() & fingerprint.items():
+        problem = f"was trained on {state['base']['name']}, and --pretrain {base} has other weights"
+    elif lacks_4bit and stored.needs(folder).get("load_in_4bit"):
+        problem = "was trained on the base in 4 bits, and this run has no --load_in_4bit"
+    else:
+        return
+    raise RunError(
+        f"{flag} {source} {problem}. To use it here on purpose, name its weights alone: {flag} {folder / _WEIGHTS}"
+    )
 
 
 def warm_start(own: Adapter, rank: int, scale: float, source: str) -> None:
@@ -63,9 +82,9 @@ def warm_start(own: Adapter, rank: int, scale: float, source: str) -> None:
 
 
 def is_adapter(source: str) -> bool:
-    """Whether a folder or Hub name holds a PEFT adapter."""
-    if Path(source).expanduser().exists():
-        return Path(source, "adapter_config.json").expanduser().exists()
+    """Whether a folder or Hub name holds a PEFT adapter, or a file is the weights in such a folder."""
+    if (path := Path(source).expanduser()).exists():
+        return ((path.parent if path.stem == "adapter_model" else path) / "adapter_config.json").exists()
     with suppress(Exception):  # no such name, or no network: loading it as a model will say which
         return file_exists(source, "adapter_config.json")
     return False
@@ -98,21 +117,28 @@ def _without_infix(key: str) -> str:
     return key.replace("model.language_model.", "model.")  # transformers 4 named Qwen-VL's layers without it
 
 
+def located(source: str) -> Path:
+    """A Hub name is downloaded."""
+    if (path := Path(source).expanduser()).exists():
+        return path
+    return Path(snapshot_download(source, allow_patterns=["adapter_*", stored.STATE, "*.jinja"]))
+
+
 def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
-    path = Path(source).expanduser()
     try:
-        if not path.exists():
-            path = Path(snapshot_download(source, allow_patterns="adapter_*"))
+        path = located(source)
         if path.is_dir():
-            safe, pickled = path / "adapter_model.safetensors", path / "adapter_model.bin"
+            safe, pickled = path / _WEIGHTS, path / "adapter_model.bin"
             path = pickled if pickled.exists() and not safe.exists() else safe
+        if not path.stat().st_size:
+            raise ValueError(f"{path.name} is empty")
         is_safe = path.suffix == ".safetensors"
         tensors: Any = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
         beside = path.with_name("adapter_config.json")
         config = json.loads(beside.read_text()) if path.stem == "adapter_model" and beside.exists() else {}
         adapter = from_peft(tensors.get("state_dict", tensors))
     except Exception as error:
-        raise RunError(f"cannot read an adapter from {source}: {str(error).splitlines()[0]}") from error
+        raise RunError(f"cannot read an adapter from {source}: {first_line(error)}") from error
     merge = "Merge it into its base with PEFT's merge_and_unload(), save that model, and use its folder instead"
     if config.get("use_dora") or any("lora_magnitude_vector" in key for key in adapter):
         raise RunError(f"{source} is a DoRA adapter, and only LoRA is supported. {merge}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -23,8 +24,11 @@ from lora_grpo.layers.vision import FAMILIES, Images
 if TYPE_CHECKING:
     from options import Options
 
+INDEX = "model.safetensors.index.json"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # transformers does it as it loads them
+# Families whose activations outgrow fp16, by how their `model_type` begins.
+_OVERFLOW_FP16 = ("gemma", "glm", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_next", "qwen3_vl_moe")
 
 
 @dataclass
@@ -53,9 +57,12 @@ class Base:
                 stack.enter_context(patch("transformers.modeling_utils.safe_open", _open_unmapped))
             try:
                 given = self._attention() | self._quantisation()
-                model = self._auto_class().from_pretrained(self.name, dtype=self.dtype, **given)
+                model, report = self._auto_class().from_pretrained(
+                    self.name, dtype=self.dtype, output_loading_info=True, **given
+                )
             except OSError as error:
                 raise RunError(f"cannot load the weights of {self.name}: {first_line(error)}") from error
+        model.unexpected_keys = report["unexpected_keys"]
         if self.four_bits:
             nf4.adopt(model)
         if stored_quantisation(self.config):
@@ -82,11 +89,17 @@ class Base:
             return {"quantization_config": getattr(transformers, _DEQUANTISED[method])(dequantize=True)}
         if self.four_bits and not method:  # a GPU quantises in a fraction of a CPU's time
             return {"quantization_config": self.four_bits, "device_map": {"": ranks.device()}}
-        return {"device_map": {"": "cpu"}} if method else {}
+        return {"device_map": {"": "cpu"}, "config": self.config} if method else {}
 
     def _attention(self) -> dict[str, Any]:
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         return {"attn_implementation": "eager"} if capped else {}  # fused attention would drop the cap in silence
+
+
+def was_skipped(model: Any, name: str) -> bool:
+    """Whether `Base.weights` found no place for a tensor in the model's files."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    return name in model.unexpected_keys or any(re.search(pattern, name) for pattern in patterns)
 
 
 def _open_unmapped(file: str, **how: Any) -> Any:
@@ -119,10 +132,21 @@ def describe(opts: Options, flag: str = "--pretrain") -> Base:
     dtype = DTYPES[_fastest_dtype(config) if opts.dtype == "auto" else opts.dtype]
     base = Base(name, config, tokenizer, images, dtype, tuple(sorted(stop_ids)))
     if _is_nf4(stored := stored_quantisation(config)):
+        if tensors := weight_files(name):
+            stored["llm_int8_skip_modules"] = nf4.unquantised(base.skeleton(), tensors)
         base.four_bits = transformers.BitsAndBytesConfig.from_dict(stored)
     elif opts.load_in_4bit:
         base.four_bits = nf4.settings(base.skeleton())
     return base
+
+
+def weight_files(model: str | Path) -> dict[str, str]:
+    """The safetensors file of each tensor of a folder or a Hub model."""
+    with suppress(OSError), safe_open(transformers.utils.cached_file(model, "model.safetensors"), "pt") as tensors:
+        return dict.fromkeys(tensors.keys(), "model.safetensors")
+    with suppress(OSError):
+        return json.loads(Path(transformers.utils.cached_file(model, INDEX)).read_bytes())["weight_map"]
+    return {}
 
 
 def _located(name: str, flag: str) -> str:
@@ -194,12 +218,16 @@ def _digest(firsts: list[torch.Tensor]) -> str:
     return hashlib.sha256(repr(sorted(some.bfloat16().tolist() for some in firsts)).encode()).hexdigest()[:16]
 
 
+def overflows_fp16(config: Any) -> bool:
+    return config.model_type.startswith(_OVERFLOW_FP16)
+
+
 def _fastest_dtype(config: Any) -> str:
     """Emulated bf16 is ten times slower than fp32, or worse. Of CPUs, only those with AMX gain throughout."""
     if ranks.device().type == "cuda":
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return "bf16"
-        return "fp32" if config.model_type.startswith("gemma") else "fp16"  # its activations outgrow fp16
+        return "fp32" if overflows_fp16(config) else "fp16"
     with suppress(OSError):
         if "amx_bf16" in Path("/proc/cpuinfo").read_text():
             return "bf16"

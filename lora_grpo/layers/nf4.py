@@ -7,11 +7,14 @@ and on some CPUs it repacks its weight in place. Ours is two plain integer param
 import importlib.util
 import logging
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.quantizers import AutoHfQuantizer
 
 from lora_grpo.errors import RunError
@@ -111,6 +114,19 @@ def settings(skeleton: Any) -> Any:
         bnb_4bit_use_double_quant=True,
         llm_int8_skip_modules=[f"{re.escape(name)}$" for name in others],
     )
+
+
+def unquantised(skeleton: Any, stored: Iterable[str]) -> list[str]:
+    """Patterns for the linear layers that a checkpoint in NF4 stores whole, going by the names of its tensors.
+
+    Its own list may have the names in its files, which transformers changes as it loads a vision model.
+    """
+    renamings = [one for one in get_model_conversion_mapping(skeleton) if isinstance(one, WeightRenaming)]
+    prefix, weights = skeleton.base_model_prefix, skeleton.state_dict()
+    packed = (name.removesuffix(".absmax") for name in stored if name.endswith(".weight.absmax"))
+    quantised = {rename_source_key(name, renamings, [], prefix, weights)[0] for name in packed}
+    linear = (name for name, module in skeleton.named_modules() if isinstance(module, nn.Linear))
+    return [f"{re.escape(name)}$" for name in linear if f"{name}.weight" not in quantised]
 
 
 def in_skeleton(model: Any, chosen: Any) -> None:

@@ -1,7 +1,7 @@
 """The model card: README.md in final_ckpt/, best_ckpt/ and merged/.
 
 It is made to be published. So an option that holds text stays out unless it is listed here, and a file or a folder
-is named without its path.
+is named without its path. The rest of those folders says no more than the card, but for where PEFT finds the base.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from lora_grpo.arithmetic import ARITHMETIC
 from lora_grpo.data import sources
-from lora_grpo.flags import idle, values
+from lora_grpo.flags import idle, stored, values
+from lora_grpo.layers import adapter_files
 from lora_grpo.layers.models import Base
 from lora_grpo.run import files
 from lora_grpo.text import read_text
@@ -30,8 +31,8 @@ Facts = dict[str, Any]  # as JSON holds them
 _GROUPS = ("model", "LoRA", "data", "reward", "episodes", "sampling", "update")  # those that shape the result
 _ALWAYS = ("lora_rank", "actor_learning_rate", "rollout_batch_size", "generate_max_len")  # else, what is no default
 _TEXTS = """target_modules init_lora_weights prompt_split eval_split input_key label_key images_key response_key
-    system_prompt prompt_template chat_template_kwargs reply_prefix prompt_data_probs stop""".split()  # noqa: SIM905
-_PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model prompt_data eval_data rewards tools
+    system_prompt prompt_template chat_template_kwargs reply_prefix prompt_data_probs stop encoding""".split()  # noqa: SIM905
+PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model prompt_data eval_data rewards tools
     environment agent system_prompt_file chat_template""".split()  # noqa: SIM905
 _SUMMARY = {"prompt_data": "Data", "environment": "Environment", "agent": "Agent", "rewards": "Rewards"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
@@ -46,7 +47,7 @@ def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
         name, value = option.name, saved[option.name]
         is_own = name in _ALWAYS or value != values.saved(option.default, option.type)
         is_plain = isinstance(value, int | float) or get_origin(option.type) is Literal
-        if name in _PLACES and value:
+        if name in PLACES and value:
             places = value if isinstance(value, list) else [value]
             shown[name] = [_without_path(place, in_run or name == "pretrain") for place in places]
         elif is_own and option.metadata["group"] in _GROUPS and (is_plain or name in _TEXTS):
@@ -76,7 +77,38 @@ def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
     }
 
 
-def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
+def earlier_training(opts: Options, resumed: dict[str, Any] | None) -> Facts:
+    """The runs of ours that made the adapter which this one started from, such as a warm-up, oldest first."""
+    if resumed:
+        return {"earlier": resumed.get("card", {}).get("earlier", [])}
+    start = stored.state_of(adapter_files.located(opts.pretrained_lora_path)) if opts.pretrained_lora_path else {}
+    if "card" not in start:
+        return {"earlier": []}
+    theirs = start["card"]
+    last = {"steps": start["step"], "method": theirs["method"], "data": theirs["options"].get("prompt_data", [])}
+    return {"earlier": [*theirs.get("earlier", []), last]}
+
+
+def without_private(state: dict[str, Any], opts: Options) -> dict[str, Any]:
+    """A checkpoint's state without paths, addresses and a rubric. The run's options.json keeps those."""
+    public, private, shown = {}, [], state["card"]["options"]
+    for option in fields(opts):
+        name, value = option.name, state["options"][option.name]
+        is_plain = isinstance(value, int | float) or get_origin(option.type) is Literal or name == "use_wandb"
+        is_shown = name in _TEXTS or ",".join(_listed(value)) == ",".join(_listed(shown.get(name)))
+        if is_plain or is_shown or value == values.saved(option.default, option.type):
+            public[name] = value
+        elif option.metadata["group"] in _GROUPS:
+            private.append(name)
+    rest = {key: value for key, value in state.items() if key not in ("files", "origin")}
+    return rest | {"options": public, "private": private, "base": state["base"] | {"name": state["card"]["base"]}}
+
+
+def _listed(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [str(value)]
+
+
+def write(folder: Path, state: dict[str, Any], merged: bool = False, licence: str | None = None) -> None:
     """From a checkpoint's state: its `card`, which holds the facts, its `step`, and its `held_out` scores if any."""
     facts, step = state["card"], state["step"]
     data = ModelCardData(
@@ -85,10 +117,16 @@ def write(folder: Path, state: dict[str, Any], merged: bool = False) -> None:
         datasets=facts["datasets"] or None,
         library_name="transformers" if merged else "peft",
         pipeline_tag="text-generation" if facts["class"].endswith("CausalLM") else "image-text-to-text",
+        license=licence,
         tags=["lora", "lora-grpo"],
     )
     options, base = facts["options"], _as_text(facts["base"])
     summary = f"Step {step} of a run of lora-grpo, trained by {facts['method']}.\n"
+    for run in facts.get("earlier", ()):
+        data_sets = f" on {', '.join(run['data'])}" if run["data"] else ""
+        summary += "\n- Before step 0: " + _as_text(f"{run['steps']} steps of {run['method']}{data_sets}")
+    if "pretrained_lora_path" in options and not facts.get("earlier"):
+        summary += f"\n- Before step 0: the adapter {_as_text(options['pretrained_lora_path'][0])}"
     for name, label in _SUMMARY.items():
         if name in options:
             summary += f"\n- {label}: {_as_text(', '.join(options[name]))}"
@@ -136,7 +174,7 @@ def _scores(scores: dict[str, Any], step: int) -> str:
         return "None were saved with this checkpoint."
     lines = [f"| set and measure | step 0 | step {step} |", "|---|---|---|"]
     for tag, (before, after) in scores.items():
-        if "/mean@" in tag or tag.endswith(("/response_len", "/truncated")):
+        if "/mean@" in tag or tag.endswith(("/response_len", "/truncated", "/reward_failures")):
             cells = [_as_text(tag.removeprefix("eval/")), "" if before is None else f"{before:.3f}", f"{after:.3f}"]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -148,19 +186,29 @@ def _loading(facts: Facts, merged: bool) -> str:
         lines.append(f"model = {facts['class']}.from_pretrained(path)")
     else:
         lines.append(f"base = {facts['base']!r}" + ("" if facts["base_on_hub"] else "  # a folder: give its path"))
-        arguments = "base"
+        arguments = f"base, dtype={facts['dtype']!r}"
         if facts["quantisation"]:
             imports.append(facts["quantisation"].partition("(")[0])
             lines.append(f"as_trained = {facts['quantisation']}")
-            arguments += f", dtype={facts['dtype']!r}, quantization_config=as_trained"
+            arguments += ", quantization_config=as_trained"
         lines.append(f"model = {facts['class']}.from_pretrained({arguments})")
         lines.append("model = PeftModel.from_pretrained(model, path)")
     system = [{"role": "system", "content": facts["system"]}] if facts["system"] else []
+    options = facts["options"]
+    if options.get("prompt_data") == [ARITHMETIC]:
+        question = 'question = "What is 12 + 26?"'
+    else:  # a row of the data may be private
+        question = f"question = {options.get('prompt_template') or '...'!r}  # fill in, as the training data asks"
+    turns = [*map(repr, system), "{'role': 'user', 'content': question}"]
+    prefix = f" + {options['reply_prefix']!r}" if options.get("reply_prefix") else ""
+    stop = f", stop_strings={options['stop']!r}, tokenizer=tokenizer" if options.get("stop") else ""
     lines += [
         "tokenizer = AutoTokenizer.from_pretrained(path)\n",
-        f"messages = {[*system, {'role': 'user', 'content': 'What is 12 + 26?'}]!r}",
-        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
-        f"ids = model.generate(**inputs.to(model.device), max_new_tokens={facts['options']['generate_max_len']})",
+        question,
+        f"messages = [{', '.join(turns)}]",
+        f"prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False){prefix}",
+        'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt").to(model.device)',
+        f"ids = model.generate(**inputs, max_new_tokens={options['generate_max_len']}{stop})",
         "print(tokenizer.decode(ids[0]))",
     ]
     head = ([] if merged else ["from peft import PeftModel"]) + [f"from transformers import {', '.join(imports)}\n"]

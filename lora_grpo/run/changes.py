@@ -24,7 +24,7 @@ def attempts(groups: list[Group], measure: str) -> dict[int, Attempt]:
     """By row. `measure` is `accuracy` or `reward`, and a problem that has no such score is left out."""
 
     def score(reply: Reply) -> float | None:
-        return reply.reward if measure == "reward" or reply.failure else reply.rewards.get(measure)
+        return reply.reward if measure == "reward" or not reply.is_scorable else reply.rewards.get(measure)
 
     found = {}
     for group in groups:

@@ -8,6 +8,11 @@ Row = dict[str, float]
 
 WINDOW = 10  # steps of the running mean
 _LEARNED = {"rollout/reward": "reward", "actor/nll": "nll", "actor/teacher_kl": "teacher KL"}
+_MISHAPS = {  # shown only if there were any
+    "rollout/reward_failures": "failed {:.0%}",
+    "rollout/forfeited": "forfeited {:.0%}",
+    "actor/skipped_updates": "skipped updates {:.0f} (fp16)",
+}
 _FACTS = {
     "rollout/response_len": "length {:.1f}",
     "rollout/turns": "turns {:.1f}",
@@ -29,8 +34,7 @@ def step_line(rows: Sequence[Row], steps: int, has_rewards: bool) -> str:
             cells.append(f"{name} {row[tag]:.3f} (mean {fmean(one[tag] for one in rows if tag in one):.3f})")
         if tag == "rollout/reward" and len(parts := _rewards(row)) > 1:
             cells += [f"{part} {value:.2f}" for part, value in parts.items()]
-    if row.get("rollout/reward_failures"):
-        cells.append(f"failed {row['rollout/reward_failures']:.0%}")
+    cells += [form.format(row[tag]) for tag, form in _MISHAPS.items() if row.get(tag)]
     cells += [form.format(row[tag]) for tag, form in _FACTS.items() if tag in shown]
     seconds = fmean(one["time/step"] for one in rows[-5:]) * (steps - row["step"])
     return "  ".join([*cells, f"about {timedelta(seconds=round(seconds))} left"])

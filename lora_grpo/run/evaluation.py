@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,9 @@ from lora_grpo.adapters import Adapter
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import notice
 from lora_grpo.layers.policy import Policy
-from lora_grpo.records import Group, Sampling
+from lora_grpo.records import Group, Reply, Sampling
 from lora_grpo.run import changes, resume, saved, trajectories
-from lora_grpo.run.log import Log
+from lora_grpo.run.log import Log, logged_rows
 from lora_grpo.run.results import FACTS, Result, Values, table
 from lora_grpo.run.teacher import Teacher
 
@@ -27,6 +28,8 @@ _CHUNK = 128  # problems a rank at a time, which bounds the image features and t
 Sample = Callable[[Prompts, list[int], Sampling, dict[str, float], int], list[Group]]  # `Rollout.held_out`
 Save = Callable[[str, Sequence[Group]], None]  # see `Log.held_out_replies`
 _BASE = "base"
+_LOSSES = ("nll", "teacher_kl")  # measures of which less is better
+_CLEAR = 2  # standard errors
 
 
 class Evaluator:
@@ -78,12 +81,35 @@ class Evaluator:
 
     def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
         """The first set's reward, or without any its loss or KL, if it beats that of the best checkpoint."""
-        has_reward = any(result.measure in self._rewards for result in results)  # an agent may return none
-        name = f"{self.sets[0].name}/{self._measures[-1] if has_reward else 'nll' if self.nll else 'teacher_kl'}"
-        value = next((result.mean for result in results if result.name == name), None)
-        score = {"of": name, "rewards": self._rewards, "value": value}
-        is_best = ranks.rank() == 0 and value is not None and self._beats_best(score, step, has_reward)
+        main = self._main(results)
+        score = {"of": main.name, "rewards": self._rewards, "value": main.mean} if main else None
+        is_best = ranks.rank() == 0 and main and score and self._beats_best(score, step, main.measure not in _LOSSES)
         return score if ranks.gather(is_best)[0] else None
+
+    def warn_of_a_fall(self, step: int) -> None:
+        """The last words of a run whose final adapter is clearly worse than an earlier one."""
+        results = self._results.get(f"step {step}", ())
+        if not (main := self._main(results)):
+            return
+        tag, sign = f"eval/{main.name}/mean@{main.n}", -1 if main.measure in _LOSSES else 1
+        rows = [row for row in logged_rows(Path(self._opts.save_path)) if tag in row]
+        best = max(rows, key=lambda row: sign * row[tag], default=None)
+        then = best and self._main(self._results.get(f"step {best['step']}", ())) or main  # an earlier launch's is gone
+        noise = math.hypot(main.standard_error, then.standard_error)
+        if best and sign * (best[tag] - main.mean) > (0 if math.isnan(noise) else _CLEAR * noise):
+            kept = "" if self._opts.save_best else ", and --save_best would keep the best step"
+            notice(
+                f"\nWarning: the held-out {main.name} {'fell' if sign > 0 else 'rose'} from {best[tag]:.3f} at step "
+                f"{best['step']} to {main.mean:.3f}, so this adapter is worse than that step's. A lower "
+                f"--actor_learning_rate may help{kept}."
+            )
+
+    def _main(self, results: Sequence[Result]) -> Result | None:
+        """What the run is judged by: the first set's reward, or without any its loss or KL."""
+        scores = [result for result in results if not result.is_fact]
+        has_reward = any(result.measure in self._rewards for result in scores)  # an agent may return none
+        measure = self._measures[-1] if has_reward else "nll" if self.nll else "teacher_kl"
+        return next((one for one in scores if (one.of, one.measure) == (self.sets[0].name, measure)), None)
 
     def sum_up(self) -> None:
         opts, folder = self._opts, Path(self._opts.save_path)
@@ -111,7 +137,7 @@ class Evaluator:
             parts.setdefault("accuracy", 0.0)
         values: dict[str, Values] = {name: [] for name in self._measures}
         facts: dict[str, Values] = {name: [] for name in FACTS}
-        example = ""
+        example, scores = "", list[list[_Scores]]()
         for rows in _chunks(data, step):
             groups = self._sample(data, rows, sampling, parts, step)
             save(data.name, groups)
@@ -119,7 +145,7 @@ class Evaluator:
             if self._opts.mode == "bench":
                 self._attempts.setdefault((label, data.name), {}).update(changes.attempts(groups, self._judged_by))
             for group in groups:
-                _add_rewards(values, group)
+                scores.append([_Scores.of(reply, "reward" in values) for reply in group.replies])
                 facts["response_len"].append([reply.episode_length for reply in group.replies])
                 facts["truncated"].append([not reply.finished for reply in group.replies])
                 facts["reward_failures"].append([reply.reward is None for reply in group.replies])
@@ -128,13 +154,15 @@ class Evaluator:
                 values.setdefault("teacher_kl", []).extend(self._teacher.kl(sampled))
             if self.nll:
                 values.setdefault("nll", []).extend(self.nll(data, rows))
+        values = _by_measure(scores, values, [*parts, "reward"])
         facts["left_out"] = [[data.left_out]]
         if not any(map(any, facts["reward_failures"])):
             del facts["reward_failures"]
-        results = [Result(f"{data.name}/{name}", rows, n) for name, rows in (values | facts).items() if rows]
-        scores = ", ".join(f"{result.heading} {result}" for result in results)
+        results = [Result(data.name, name, rows, n) for name, rows in values.items() if rows]
+        results += [Result(data.name, name, rows, n, is_fact=True) for name, rows in facts.items() if rows]
+        summary = ", ".join(f"{result.heading} {result}" for result in results)
         where = "On training rows" if data.is_training_data else "Held out"
-        notice(f"{where} at step {step}: {scores} on {len(data.indices)} problems\n{example}")
+        notice(f"{where} at step {step}: {summary} on {len(data.indices)} problems\n{example}")
         return results
 
     def _beats_best(self, score: dict[str, Any], step: int, high_is_good: bool) -> bool:
@@ -159,28 +187,56 @@ def _chunks(data: Prompts, step: int) -> Iterator[list[int]]:
         yield data.indices[done : done + size]
 
 
-def _add_rewards(values: dict[str, Values], group: Group) -> None:
-    scores = [
-        reply.rewards | ({"reward": reply.reward} if "reward" in values else {})
-        for reply in group.replies
-        if reply.reward is not None
-    ]
-    for name in dict.fromkeys(name for found in scores for name in found):
-        values.setdefault(name, []).append([found[name] for found in scores if name in found])
+@dataclass
+class _Scores:
+    """Of one reply."""
+
+    found: dict[str, float]
+    is_lost: bool  # it failed, or is to blame
+
+    @classmethod
+    def of(cls, reply: Reply, with_sum: bool) -> _Scores:
+        total = {"reward": reply.reward} if with_sum and reply.is_scorable and reply.reward is not None else {}
+        return cls(reply.rewards | total, not reply.is_scorable)
+
+
+def _by_measure(problems: list[list[_Scores]], others: dict[str, Values], rewards: list[str]) -> dict[str, Values]:
+    """A lost reply counts as 0 or as the lowest of its problem, or else of the set, if that is less.
+
+    Left out, it would let weights that fail on the hard problems beat those that try them.
+    """
+    values = dict(others)
+    for name in dict.fromkeys(name for problem in problems for reply in problem for name in reply.found):
+        rows = [[reply.found[name] for reply in problem if name in reply.found] for problem in problems]
+        lowest = min(value for row in rows for value in row)
+        for row, problem in zip(rows, problems, strict=True) if name in rewards else ():
+            row += [min(0.0, *(row or [lowest]))] * sum(reply.is_lost and name not in reply.found for reply in problem)
+        values[name] = [row for row in rows if row]
+    if all(reply.is_lost for problem in problems for reply in problem):
+        values |= {name: [[0.0] * len(one) for one in problems] for name in rewards if values.get(name) == []}
+    return values
 
 
 def contestants(policy: Policy, opts: Options) -> Iterator[tuple[str, int, Adapter]]:
-    """Each adapter that bench scores, with its label and its step. One at a time is in memory."""
+    """Each adapter that bench scores, with its label and its step. Rank 0 reads them, one at a time."""
+    folders = _to_bench(opts) if ranks.rank() == 0 else []
+    if not (count := ranks.broadcast(len(folders))) and opts.pretrained_lora_path:
+        yield opts.pretrained_lora_path, 0, policy.snapshot()
+    elif not count or not (opts.checkpoint or opts.bench_latest):
+        yield _BASE, 0, policy.bare()
+    for number in range(count):
+        # Only now, since a live run may have replaced it meanwhile, or rotated it away.
+        checkpoint = saved.read(folders[number]) if folders else None
+        if found := ranks.broadcast(checkpoint and (checkpoint.path.name, checkpoint.step, checkpoint.adapter())):
+            name, step, adapter = found
+            yield f"step {step} ({name})", step, policy.sharded(adapter)
+
+
+def _to_bench(opts: Options) -> list[Path]:
     found = [] if opts.checkpoint else saved.find(opts)
     if opts.checkpoint or (opts.bench_latest and found):
-        found = [resume.chosen(opts)]
-    elif not found and opts.pretrained_lora_path:
-        yield opts.pretrained_lora_path, 0, policy.snapshot()
-    else:
-        yield _BASE, 0, policy.bare()
-        best = saved.best(opts)
-        if best and best.step not in {0, *(checkpoint.step for checkpoint in found)}:
-            found = sorted([best, *found], key=lambda checkpoint: checkpoint.step)
-    for checkpoint in found:
-        label = f"step {checkpoint.step} ({checkpoint.path.name})"
-        yield label, checkpoint.step, policy.sharded(checkpoint.adapter())
+        return [resume.chosen(opts).path]
+    best = saved.best(opts)
+    if best and best.step not in {0, *(checkpoint.step for checkpoint in found)}:
+        found = sorted([best, *found], key=lambda checkpoint: checkpoint.step)
+    return [checkpoint.path for checkpoint in found]

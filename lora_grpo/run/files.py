@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done, that fail with one message, and that delete only our own files."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -12,8 +13,8 @@ from safetensors import SafetensorError
 
 from lora_grpo.errors import RunError, notice
 
-_PARTIAL, _REMOVED = ".partial_ckpt", ".partial_removed"
 _LIST = ".written"  # in each folder that we make: the files that we put there
+_CARD = "README.md"  # it is listed with its digest, since once a user has edited it, it is theirs
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def whole_folder(path: Path, unlisted: str) -> Iterator[Path]:
     What others have put in the old folder moves to the new one. `unlisted` is a pattern for our own files in a
     folder that does not list them.
     """
-    partial = path.with_name(_PARTIAL)
+    partial = _hidden(path, "new")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         with writing(path):
@@ -93,15 +94,25 @@ def remove_folder(path: Path, unlisted: str, heir: Path | None = None) -> None:
         if path.is_symlink():
             path.unlink()
         else:
-            shutil.rmtree(path.with_name(_REMOVED), ignore_errors=True)
-            shutil.rmtree(path.rename(path.with_name(_REMOVED)))
+            shutil.rmtree(_hidden(path, "removed"), ignore_errors=True)
+            shutil.rmtree(path.rename(_hidden(path, "removed")))
+
+
+def _hidden(path: Path, state: str) -> Path:
+    """Each kind of folder has its own, since export may run beside training. The next clears what a crash left."""
+    return path.with_name(f".partial_{state}_{path.name.split('.')[0].split('_')[0]}")
 
 
 def _of_others(folder: Path, unlisted: str) -> list[Path]:
     if not (folder / _LIST).exists():
         return [entry for entry in folder.iterdir() if not re.fullmatch(unlisted, entry.name)]
     ours = [_LIST, *(folder / _LIST).read_text().splitlines()]
-    return [entry for entry in folder.iterdir() if entry.name not in ours]
+    return [entry for entry in folder.iterdir() if entry.name not in ours and _as_listed(entry) not in ours]
+
+
+def _as_listed(entry: Path) -> str:
+    is_card = entry.name == _CARD and entry.is_file()
+    return f"{_CARD} {hashlib.sha256(entry.read_bytes()).hexdigest()[:16]}" if is_card else entry.name
 
 
 def _replaced(folder: Path) -> Path:
@@ -111,7 +122,7 @@ def _replaced(folder: Path) -> Path:
 def _put_in_place(partial: Path, path: Path, unlisted: str) -> None:
     for file in partial.glob("*.safetensors"):
         file.chmod(partial.stat().st_mode & 0o666)  # safetensors would let only their owner read them
-    names = sorted(file.name for file in partial.iterdir())
+    names = sorted(map(_as_listed, partial.iterdir()))
     (partial / _LIST).write_text("\n".join(names))
     for file in [*partial.rglob("*"), partial]:
         _flush(file)

@@ -26,7 +26,8 @@ from lora_grpo.run.tasks import Task
 if TYPE_CHECKING:
     from options import Options
 
-_CPU_CACHE_BYTES, _GPU_CACHE_SHARE = 2**30, 0.25  # more would not make the built-in engine faster
+_CPU_CACHE_BYTES = 2**30  # more would not make the built-in engine faster
+_GPU_SPARE_SHARE = 0.9  # the rest is for a step's attention scores, and its graphs
 _DOUBT = 1.05  # an estimate may be too high by this factor
 _PROMPTS_READ = 128
 _SHORT_REPLY = 64  # tokens. A run is refused only if replies that end so soon would not fit either
@@ -61,6 +62,12 @@ def plan(opts: Options, sizes: Sizes, task: Task, teacher: Base | None, given: O
 
 def fitted(asked: Footprint, most: float, host: float, shortest_prompt: int = 0, any_engine: bool = False) -> Footprint:
     """With the cheapest savings that fit. The device has `most` bytes if others make way, and the host `host`."""
+    if asked.on_gpu and asked.snapshots_on_host() > _DOUBT * host:
+        raise RunError(
+            f"the copies of the adapter that let a stopped run save its last step take about "
+            f"{asked.snapshots_on_host() / 1e9:.1f} GB a rank of main memory, and {host / 1e9:.1f} GB are free: "
+            "lower --lora_rank"
+        )
     flags, chosen = _cheapest(asked, host, any_engine)
     needs = f"about {chosen.peak() / 1e9:.1f} GB a rank, and {asked.room / 1e9:.1f} GB are free"
     if chosen.peak() > asked.room:
@@ -77,10 +84,12 @@ def fitted(asked: Footprint, most: float, host: float, shortest_prompt: int = 0,
 
 
 def cache_bytes(chosen: Footprint) -> int:
-    """One group's, and half of what is spare: more rows also take more padding, logits and graphs."""
+    """One group's, and some of what is spare. Unless it samples ahead, the engine frees it before the trainer works."""
     busy = chosen.peak() if chosen.opts.max_staleness else chosen.sampling()
-    usual = _GPU_CACHE_SHARE * chosen.room if chosen.on_gpu else _CPU_CACHE_BYTES
-    return int(min(usual, chosen.group_cache() + max(0, chosen.room - busy) / 2))
+    spare = max(0, chosen.room - busy)
+    if chosen.on_gpu:
+        return int(chosen.group_cache() + _GPU_SPARE_SHARE * spare)
+    return int(min(_CPU_CACHE_BYTES, chosen.group_cache() + spare / 2))
 
 
 def savings(opts: Options) -> Savings:
@@ -133,12 +142,12 @@ def _choices(asked: Footprint) -> Iterator[_Flags]:
 def _advice(asked: Footprint, host: float) -> str:
     """The changes of which any one makes the run fit; failing that, the first few that do so together."""
     sizes, opts = asked.sizes, asked.opts
-    one_copy = _one_copy(opts)
+    one_copy, has_bf16 = _one_copy(opts), asked.has_flash or not asked.on_gpu
     is_new_adapter = opts.trains and not (opts.load_checkpoint or opts.pretrained_lora_path)
     changes: list[list[_Flags]] = [  # for each, the mildest comes first
         [one_copy] * bool(one_copy),
         [{"load_in_4bit": True} | one_copy] * (not sizes.four_bits),
-        [{"dtype": "bf16" if asked.has_flash or not asked.on_gpu else "fp16"}] * (opts.dtype == "fp32"),
+        [{"dtype": "bf16" if has_bf16 else "fp16"}] * (opts.dtype == "fp32" and (has_bf16 or sizes.bears_fp16)),
         _halved(opts, "lora_rank", 8) * is_new_adapter,
         _halved(opts, "micro_train_tokens", 512) * opts.trains,
         _halved(opts, "n_samples_per_prompt", 4) * (opts.mode == "train"),
@@ -148,8 +157,8 @@ def _advice(asked: Footprint, host: float) -> str:
 
     def fits(flags: _Flags) -> bool:
         new = replace(opts, **flags)
-        adapter, itemsize = sizes.adapter * new.lora_rank // opts.lora_rank, 4 if new.dtype == "fp32" else 2
-        smaller = replace(sizes, adapter=adapter, itemsize=itemsize, four_bits=sizes.four_bits or new.load_in_4bit)
+        itemsize = 4 if new.dtype == "fp32" else 2
+        smaller = replace(sizes, rank=new.lora_rank, itemsize=itemsize, four_bits=sizes.four_bits or new.load_in_4bit)
         prompt = min(asked.prompt, new.prompt_max_len)
         return _cheapest(replace(asked, opts=new, sizes=smaller, prompt=prompt), host)[1].peak() <= asked.room
 

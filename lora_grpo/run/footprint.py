@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from lora_grpo import adapters
+from lora_grpo.engines.builtin import stores
 from lora_grpo.layers import proof
-from lora_grpo.layers.models import Base
+from lora_grpo.layers.models import Base, overflows_fp16
 
 if TYPE_CHECKING:
     from options import Options
@@ -35,13 +37,15 @@ class Sizes:
 
     itemsize: int
     four_bits: bool
+    bears_fp16: bool
     blocks: int  # how many there are
     width: int
     linear: int  # weights of the blocks' linear layers
     other: int  # the blocks' other weights, such as routed experts
     outside: int  # embeddings, head and vision tower
     largest: int  # of the linear layers
-    adapter: int
+    rank: int
+    sides: Counter[int]  # how many of the adapter's matrices have each length, beside the rank
     kept: int  # what a token keeps in one block for the backward pass
     in_mlp: int  # the MLP's share of that
     cache: int  # a token's keys and values, in all blocks
@@ -61,18 +65,24 @@ class Sizes:
         return cls(
             itemsize=base.dtype.itemsize,
             four_bits=bool(base.four_bits),
+            bears_fp16=not overflows_fp16(base.config),
             blocks=len(blocks),
             width=width,
             linear=sum(sizes),
             other=sum(weight.numel() for weight in inside - own),
             outside=sum(weight.numel() for weight in skeleton.parameters() if weight not in inside),
             largest=max(sizes, default=0),
-            adapter=rank * sum(_both_sides(skeleton, layer) for layer in layers),
+            rank=rank,
+            sides=Counter(side for layer in layers for side in _sides(skeleton, layer)),
             kept=(routed + sum(outputs.values()) + rank * len(outputs)) // len(blocks) + 3 * width,  # with the norms'
             in_mlp=in_mlp // len(blocks),
             cache=sum(_cached(name, size, width) for name, size in outputs.items()),
             logits=vocabulary if proof.objection(base.config) else 0,
         )
+
+    @property
+    def adapter(self) -> int:
+        return self.rank * sum(side * count for side, count in self.sides.items())
 
     @property
     def bytes(self) -> float:
@@ -103,12 +113,17 @@ def _cached(layer: str, outputs: int, width: int) -> int:
     return {"k_proj": 2 * outputs, "kv_b_proj": outputs}.get(layer.rpartition(".")[2], 0)
 
 
-def _both_sides(skeleton: Any, layer: str) -> int:
+def _sides(skeleton: Any, layer: str) -> list[int]:
     if adapters.is_expert(layer):
         count, *sides = skeleton.get_parameter(layer).shape
-        return count * sum(sides)
+        return [count * side for side in sides]
     module = skeleton.get_submodule(layer)
-    return module.in_features + module.out_features
+    return [module.in_features, module.out_features]
+
+
+def _pinned(size: float) -> int:
+    """torch rounds each block of pinned memory up to a power of two, and keeps it for the next of its size."""
+    return 1 << (math.ceil(size) - 1).bit_length()
 
 
 def mlp_tokens(opts: Options) -> int:
@@ -165,19 +180,29 @@ class Footprint:
         return held + blocks + max(0, head - at_work) + masks + self._engine_while_training()
 
     def on_host(self) -> float:
-        """What a rank on a GPU keeps in main memory for its savings."""
+        """What a rank on a GPU keeps in main memory. --adam_offload's moments are the snapshot's own."""
         sizes, opts = self.sizes, self.opts
-        inputs = self.pass_tokens() * sizes.width * sizes.itemsize * sizes.blocks
-        moments = 8 * sizes.adapter / self.ranks
-        return opts.trains * (opts.offload_activations * inputs + opts.adam_offload * moments) + self._parked()
+        # The blocks of all shorter passes come to as much again, at most.
+        inputs = 2 * sizes.blocks * _pinned(self.pass_tokens() * sizes.width * sizes.itemsize)
+        return self.snapshots_on_host() + opts.trains * opts.offload_activations * inputs + self._parked()
+
+    def snapshots_on_host(self) -> float:
+        """The last step's stays while the next is made. Each has the adapter, two moments, and perhaps the start."""
+        sizes, parts = self.sizes, self.opts.trains * (3 + self._has_start())
+        shard = sum(count * _pinned(4 * sizes.rank * side / self.ranks) for side, count in sizes.sides.items())
+        gathered = 3 * 4 * sizes.adapter / self.ranks if self.ranks > 1 else 0  # rank 0's two, and one as it arrives
+        return parts * (2 * shard + gathered)
 
     def group_cache(self) -> float:
         """The keys and values of one group, which the built-in engine samples at once. It has the prompt's twice."""
         opts = self.opts
-        rows = {"train": max(opts.n_samples_per_prompt, opts.eval_n_samples), "chat": 1}
-        is_reserved = self.on_gpu and opts.engine_type == "builtin" and not self.sizes.logits  # else it grows
-        tokens = rows.get(opts.mode, opts.eval_n_samples) * (opts.generate_max_len if is_reserved else self._reply())
-        return (2 * self.prompt + tokens) * self.sizes.cache * self.sizes.itemsize
+        by_mode = {"train": max(opts.n_samples_per_prompt, opts.eval_n_samples), "chat": 1}
+        rows = by_mode.get(opts.mode, opts.eval_n_samples)
+        if self.on_gpu and opts.engine_type == "builtin" and not self.sizes.logits:  # it is reserved; else it grows
+            tokens = stores.tokens_on_gpu(rows, opts.generate_max_len, rows if opts.agent else 1, self.prompt)
+        else:
+            tokens = 2 * self.prompt + rows * self._reply()
+        return tokens * self.sizes.cache * self.sizes.itemsize
 
     def pass_tokens(self) -> int:
         opts = self.opts
@@ -206,11 +231,14 @@ class Footprint:
     def _parked(self) -> float:
         return self.sizes.block_bytes if self.opts.offload_base and not self._is_sharded() else 0
 
+    def _has_start(self) -> bool:
+        """Whether the adapter of step 0 is kept."""
+        return bool(self.opts.pretrained_lora_path) or self.opts.init_lora_weights not in ("true", "gaussian")
+
     def _adapter(self, with_moments: bool) -> float:
         sizes, opts = self.sizes, self.opts
         versions = opts.max_staleness + 1 if opts.max_staleness or opts.sync_interval > 1 else 0
-        has_start = bool(opts.pretrained_lora_path) or opts.init_lora_weights not in ("true", "gaussian")
-        own = 4 * sizes.adapter * (1 + 2 * with_moments + versions + has_start) / self.ranks
+        own = 4 * sizes.adapter * (1 + 2 * with_moments + versions + self._has_start()) / self.ranks
         is_served = self.opts.samples and self._engine_shares_base()
         served = is_served * sizes.adapter * sizes.itemsize * (_JOINED_ADAPTER + opts.max_staleness)
         snapshots = 24 * sizes.adapter / self.ranks if opts.trains and not self.on_gpu else 0

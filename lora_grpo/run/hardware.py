@@ -45,8 +45,11 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
         # A vision tower's fp32 convolution would round its inputs to 10 bits.
         stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         cudnn.allow_tf32 = False
-        # A product of inner size 1, as in a first decoding step, would go to Triton, which needs a C compiler.
-        stack.enter_context(torch.backends.python_native.operations_disabled("bmm"))  # type: ignore[attr-defined]
+        # Newer torches send some calls, such as `bmm` and `rms_norm`, to kernels that they compile at run time. That
+        # needs a compiler, and may happen inside the capture of a graph.
+        if native := getattr(torch.backends, "python_native", None):
+            compiled = {name for language in native.all_dsls for name in native.get_dsl_operations(language)}
+            stack.enter_context(native.operations_disabled(*compiled))
         yield
 
 
@@ -93,6 +96,15 @@ def check_gpu_is_usable() -> None:
         f"nvidia-smi sees a GPU ({gpus[0]}) that torch cannot use: {cause.rstrip('.')}. Install a torch that fits "
         "the driver (see docs/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
     )
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    """Without bf16 in the hardware, the first decode step would crash."""
+    if dtype == torch.bfloat16 and _on_gpu() and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise RunError(
+            "the run's dtype is bf16, which needs a GPU of compute capability 8.0 or more: give --dtype fp16, or "
+            "--dtype auto, which is fp32 for the families that overflow fp16"
+        )
 
 
 def _check_kernels() -> None:

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import ranks
-from lora_grpo.errors import notice
+from lora_grpo.errors import RunError, notice
+from lora_grpo.flags import stored
 from lora_grpo.records import Group
 from lora_grpo.run import console, files, memory, trajectories
 from lora_grpo.run.aside import Aside
 from lora_grpo.run.board import Board, Wandb
 from lora_grpo.run.console import Row
+from lora_grpo.run.lock import turn_at
 
 if TYPE_CHECKING:
     from options import Options
@@ -62,9 +64,12 @@ class Log:
         is_training = opts.trains
         self._board = Board(self._folder / "tensorboard", first_step if is_training else None)
         if is_training:
-            self._set_aside_from(first_step)
+            with self._editing():
+                self._set_aside_from(first_step)
             self._newest.extend(row for row in logged_rows(self._folder) if "time/step" in row)
-            files.replace(self._folder / "options.json", json.dumps(opts.saved() | {"versions": _versions()}, indent=1))
+            launch = stored.launch(opts)
+            record = launch.pop("options") | launch | {"versions": _versions()}
+            files.replace(self._folder / "options.json", json.dumps(record, indent=1))
             self._board.options(first_step, opts.saved())
         if opts.use_wandb:
             self._wandb = Wandb(self._folder, opts.saved(), resumes=first_step > 0 or not is_training)
@@ -90,24 +95,28 @@ class Log:
         if not (self._writes and metrics):
             return
         row, path = {"step": step} | metrics, self._folder / "metrics.jsonl"
-        with self._lock:
-            if is_of_bench(row):  # a second bench takes the place of the first
-                earlier = logged_rows(self._folder)
-                self._rewrite([old for old in earlier if (old["step"], _score_tags(old)) != (step, _score_tags(row))])
-            with files.writing(path), path.open("a") as file:
-                file.write(_line(row))
+        with self._editing():
+            earlier = logged_rows(self._folder) if is_of_bench(row) else []
+            kept = [old for old in earlier if (old["step"], _score_tags(old)) != (step, _score_tags(row))]
+            if kept != earlier:  # a second bench takes the place of the first
+                self._rewrite(kept)
+            with files.writing(path), path.open("ab+") as file:
+                file.seek(max(0, file.tell() - 1))
+                was_cut = file.read(1) not in (b"", b"\n")  # by a crash
+                file.write(b"\n" * was_cut + _line(row).encode())
             self._plot(step, metrics)
 
     def add(self, step: int, metrics: Row) -> None:
         """More for the row of a step."""
-        rows = logged_rows(self._folder) if self._writes else []
-        if row := _training_row(rows, step):
-            row |= metrics
-            with self._lock:
+        if not self._writes:
+            return
+        with self._editing():
+            rows = logged_rows(self._folder)
+            if row := _training_row(rows, step):
+                row |= metrics
                 self._plot(step, metrics)
-                self._rewrite(rows)
-        else:
-            self.write(step, metrics)
+                return self._rewrite(rows)
+        self.write(step, metrics)
 
     def scores(self, step: int) -> Row:
         """The evaluation that is logged for a step. All ranks call this together."""
@@ -126,6 +135,19 @@ class Log:
             rows = trajectories.Rows()
             yield lambda name, groups: file.writelines(_line({"set": name} | row) for row in rows.of(groups))
 
+    @contextmanager
+    def keeping(self, file: str, groups: list[Group]) -> Iterator[None]:
+        """If an error ends the block, write the `groups` that it has added by then: they show what went wrong."""
+        groups.clear()
+        try:
+            yield
+        except Exception:
+            if self._writes and groups:
+                with suppress(RunError):  # which would hide the reason
+                    self._write_replies(self._folder / file, groups)
+                    notice(f"The last replies are in {self._folder / file}")
+            raise
+
     def close(self) -> None:
         if self._wandb:
             self._wandb.close()
@@ -134,8 +156,11 @@ class Log:
         for number, group in enumerate(groups[:3]):
             self._board.text(step, f"samples/{number}", trajectories.best_and_worst(group))
         if self._opts.save_trajectories:
-            with files.whole_file(self._folder / "trajectories" / f"step{step}.jsonl") as file:
-                file.writelines(map(_line, trajectories.Rows().of(groups)))
+            self._write_replies(self._folder / "trajectories" / f"step{step}.jsonl", groups)
+
+    def _write_replies(self, path: Path, groups: Sequence[Group]) -> None:
+        with files.whole_file(path) as file:
+            file.writelines(map(_line, trajectories.Rows().of(groups)))
 
     def _set_aside_from(self, first_step: int) -> None:
         rows = logged_rows(self._folder)
@@ -148,6 +173,12 @@ class Log:
         self._rewrite([row for row in rows if row["step"] < first_step])
         if self.aside.folder:
             notice(f"What was logged from step {first_step} on has moved to {self.aside.folder}")
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        """For any change to metrics.jsonl, which a bench may write beside the run."""
+        with self._lock, turn_at(self._folder / "metrics.jsonl"):
+            yield
 
     def _rewrite(self, rows: list[Row]) -> None:
         files.replace(self._folder / "metrics.jsonl", "".join(map(_line, rows)))

@@ -43,8 +43,17 @@ def beating(end: End) -> Iterator[None]:
         while not done.wait(_BEAT_SECONDS):
             pulse.beat()
 
+    def watch() -> None:
+        """Over a link that is cut, the store neither answers nor fails."""
+        last, missed = -1, 0
+        while not done.wait(_BEAT_SECONDS):
+            last, missed = pulse.number, missed + 1 if pulse.number == last else 0
+            if missed == _DEAD_BEATS and ranks.size() > 1:
+                end(f"error: no answer for {missed * _BEAT_SECONDS:.0f} s from the first machine", 1)
+
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
@@ -61,6 +70,10 @@ class _Pulse:
         self._missed = [0] * self._size  # and how many of ours it has stood still for
         self._warned_of_memory = ranks.local_rank() > 0  # one rank speaks for a machine
         self._publish()
+
+    @property
+    def number(self) -> int:
+        return self._own.number
 
     def beat(self) -> None:
         if not self._warned_of_memory and memory.nearly_full():

@@ -14,18 +14,20 @@ FACTS = {"response_len": ".1f", "truncated": ".1%", "left_out": ".0f", "reward_f
 class Result:
     """One measure of one set. Replies that a reward does not apply to are left out of it."""
 
-    name: str  # <set>/<measure>: a reward's name, `reward` for their weighted sum, `teacher_kl`, or one of `FACTS`
+    of: str  # the set
+    measure: str  # a reward or a part of one, `reward` for their weighted sum, `teacher_kl`, `nll`, or a fact
     values: Values
     n: int  # replies a problem
+    is_fact: bool = False  # one of `FACTS`, and not a reward of that name
 
     @property
-    def measure(self) -> str:
-        return self.name.rpartition("/")[2]
+    def name(self) -> str:
+        return f"{self.of}/{self.measure}"
 
     @property
     def heading(self) -> str:
         """Facts follow the scores of their set, so they do not name it again."""
-        return self.measure if self.measure in FACTS else self.name
+        return self.measure if self.is_fact else self.name
 
     @property
     def mean(self) -> float:
@@ -37,14 +39,14 @@ class Result:
         return stdev(map(fmean, self.values)) / math.sqrt(len(self.values)) if len(self.values) > 1 else math.nan
 
     def __str__(self) -> str:
-        if self.measure in FACTS:
+        if self.is_fact:
             return format(self.mean, FACTS[self.measure])
         if self.measure == "accuracy":
             return f"{self.mean:.1%} ± {self.standard_error:.1%}"
         return f"{self.mean:.3f} ± {self.standard_error:.3f}"
 
     def metrics(self, prefix: str) -> dict[str, float]:
-        if self.measure in FACTS:
+        if self.is_fact:
             return {f"{prefix}/{self.name}": self.mean}
         n = self.n
         found = {f"mean@{n}": self.mean}
@@ -66,10 +68,10 @@ def best_of(values: Sequence[float], k: int) -> float:
 
 def table(results: dict[str, list[Result]]) -> str:
     """A line for each label, with standard errors."""
-    names = {result.name: result.heading for row in results.values() for result in row}
+    names = {(result.of, result.heading): result.heading for row in results.values() for result in row}
     lines = [["", *names.values()]]
     for label, row in results.items():
-        cells = {result.name: str(result) for result in row}
+        cells = {(result.of, result.heading): str(result) for result in row}
         lines.append([label, *(cells.get(name, "") for name in names)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = ([cell.ljust(width) for cell, width in zip(line, widths, strict=True)] for line in lines)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,21 +11,23 @@ from typing import TYPE_CHECKING, Any
 from lora_grpo import ranks
 from lora_grpo.data.prompts import Prompts
 from lora_grpo.errors import RunError, notice
-from lora_grpo.flags import logins
-from lora_grpo.run import log, saved
+from lora_grpo.flags import logins, stored
+from lora_grpo.run import hosts, log, saved
 from lora_grpo.run.saved import Checkpoint
 
 if TYPE_CHECKING:
     from options import Options
 
 _LAUNCH_ONLY = {"load_checkpoint", "save_path", "ckpt_path"}  # a resume may change these without a word
-_NAME_FILES = ("rewards", "tools", "environment", "agent", "system_prompt_file", "chat_template", "judge_prompt")
 
 
-def starting_point(opts: Options) -> Checkpoint | None:
-    """The checkpoint that training continues, or that bench loads first. Every rank must call this together."""
+@contextmanager
+def starting_point(opts: Options) -> Iterator[tuple[Options, Checkpoint | None]]:
+    """The options, and the checkpoint that training continues or bench loads first: the same on every rank."""
+    found = None
     if not opts.trains:
-        found = chosen(opts) if opts.checkpoint or saved.occupied(opts) or _has_trained(opts) else None
+        if ranks.rank() == 0 and (opts.checkpoint or saved.occupied(opts) or _has_trained(opts)):
+            found = chosen(opts)
     elif opts.load_checkpoint:
         found = _newest_to_continue(opts)
     elif saved.occupied(opts) or _has_trained(opts):
@@ -35,11 +35,16 @@ def starting_point(opts: Options) -> Checkpoint | None:
             f"{saved.occupied(opts) or opts.save_path} holds an earlier run's results. Continue it with "
             "--load_checkpoint, or choose another --save_path and --ckpt_path."
         )
-    else:
-        found = None
-    if len(set(ranks.gather(found and found.step))) > 1:
-        raise RunError(f"the ranks see different checkpoints in {opts.ckpt_path}: it must be on a disk that all share")
-    return found
+    steps = ranks.gather(found.step if found else -1)
+    sender = steps.index(max(steps))
+    if opts.load_checkpoint or not opts.trains:
+        opts = hosts.with_options_of(sender, opts)
+    with hosts.sent_by(sender, found, Path(opts.save_path)) as found:
+        if found and opts.trains:
+            notice(f"Continuing from {f'rank {sender}' if sender else found.path}, after step {found.step}")
+        elif opts.load_checkpoint:
+            notice("No checkpoint yet: starting afresh")
+        yield opts, found
 
 
 def chosen(opts: Options) -> Checkpoint:
@@ -83,18 +88,29 @@ def _newest_to_continue(opts: Options) -> Checkpoint | None:
     kept = saved.find(opts)
     newest = kept[-1] if kept else None
     _check_ckpt_path(opts, newest)
-    if newest:
-        notice(f"Continuing from {newest.path}, after step {newest.step}")
-    elif folder := saved.occupied(opts):
+    _check_owner(opts)
+    if not newest and (folder := saved.occupied(opts)):
         raise RunError(f"{folder} cannot be resumed, and starting afresh would overwrite it: move it away")
-    else:
-        notice("No checkpoint yet: starting afresh")
     return newest
+
+
+def _check_owner(opts: Options) -> None:
+    """Refuse another run's checkpoints in --ckpt_path: this one would go on from them, and rotate them away."""
+    folder = stored.newest(saved.periodic(opts))
+    if not folder or Path(opts.ckpt_path).resolve() == Path(opts.save_path).resolve():
+        return
+    state = stored.state_of(folder)
+    theirs = stored.origin(state.get("options", {}) | state)
+    if theirs and theirs != stored.launch(opts)["origin"]:
+        raise RunError(
+            f"{folder} belongs to the run that began in {theirs}. To continue that run, give its --save_path; for a "
+            "new run, choose another --ckpt_path."
+        )
 
 
 def _check_ckpt_path(opts: Options, newest: Checkpoint | None) -> None:
     """Refuse to go back to an earlier step only because --ckpt_path is not the last launch's."""
-    earlier = _last_launch(opts)
+    earlier = stored.last_launch(Path(opts.save_path))
     if "ckpt_path" not in earlier:
         return
     # Checkpoints that lay in the run's own folder have moved with it.
@@ -108,24 +124,6 @@ def _check_ckpt_path(opts: Options, newest: Checkpoint | None) -> None:
             f"the run in {opts.save_path} keeps its checkpoints in {folder}, not in {opts.ckpt_path}: "
             f"add --ckpt_path {folder}, or choose another --save_path to start afresh"
         )
-
-
-def _last_launch(opts: Options) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads((Path(opts.save_path) / "options.json").read_text())
-    return {}
-
-
-def launch(opts: Options) -> dict[str, Any]:
-    """What a checkpoint records of the launch that wrote it: its options, and a digest of the files that they name."""
-    options, digests = opts.saved(), {}
-    for option in _NAME_FILES:
-        value = options[option]
-        for spec in [value] if isinstance(value, str) else value:
-            file = spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec
-            if os.path.isfile(path := os.path.expanduser(file)):  # a rubric may be too long for a file's name
-                digests[file] = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
-    return {"options": options, "files": digests}
 
 
 def check(resumed: Checkpoint, shape: dict[str, Any], train: Prompts, opts: Options) -> None:
@@ -148,15 +146,16 @@ def check(resumed: Checkpoint, shape: dict[str, Any], train: Prompts, opts: Opti
 
 
 def _tell_changes(resumed: Checkpoint, opts: Options) -> None:
-    now = launch(opts)
-    options = resumed.state.get("options") or _last_launch(opts)  # some stored checkpoints hold none
+    now, last = stored.launch(opts), stored.last_launch(Path(opts.save_path))
+    options = last | resumed.state.get("options", {})  # a shared checkpoint holds only some, and an old one none
+    unknown = _LAUNCH_ONLY | (set() if last or "files" in resumed.state else now["options"].keys() - options)
     defaults = {option.name: option.default for option in fields(opts)}  # for those that are newer than the run
     changes = []
     for name, value in now["options"].items():
         was = defaults[name] if options.get(name) is None else options[name]
-        if options and name not in _LAUNCH_ONLY and _shown(was) != _shown(value):
+        if options and name not in unknown and _shown(was) != _shown(value):
             changes.append(f"--{name} was {_shown(was)} and is now {_shown(value)}")
-    for file, digest in resumed.state.get("files", {}).items():
+    for file, digest in (last | resumed.state).get("files", {}).items():
         if now["files"].get(file, digest) != digest:
             changes.append(f"{file} has been edited")
     if changes:

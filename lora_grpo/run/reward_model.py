@@ -20,7 +20,8 @@ from jinja2 import TemplateError
 from lora_grpo import ranks
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError, first_line, notice
-from lora_grpo.grading.conventions import own_question
+from lora_grpo.grading.conventions import final_answer, own_question
+from lora_grpo.layers import adapter_files
 from lora_grpo.records import Prompt, Reply
 
 if TYPE_CHECKING:
@@ -34,6 +35,11 @@ class RewardModel:
         """This checks all but the weights, which `load` reads."""
         self._name = os.path.expanduser(opts.reward_pretrain)
         self._flag, self._most_tokens = f"--reward_pretrain {opts.reward_pretrain}", opts.micro_train_tokens or _TOKENS
+        if adapter_files.is_adapter(self._name):
+            raise RunError(
+                f"{self._flag} is a LoRA adapter. Merge it into its base with PEFT's merge_and_unload(), save that "
+                "model with its tokenizer, and give that folder."
+            )
         try:
             config = transformers.AutoConfig.from_pretrained(self._name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, mistral_format=False)
@@ -73,21 +79,23 @@ class RewardModel:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def _score_group(self, prompt: Prompt, replies: Sequence[Reply]) -> None:
-        rows = [self._tokens(prompt, reply) for reply in replies]
+        rows = [self._tokens(prompt, reply, final_answer(prompt, reply)) for reply in replies]
         logits: dict[tuple[int, ...], float] = {}
         # Equal replies are scored once: rounding would part them, and a group's deviation would magnify that.
         for batch in self._batches({row for row in rows if len(row) <= self._context}):
             logits.update(zip(batch, self._logits(batch), strict=True))
         for reply, row in zip(replies, rows, strict=True):
             if row not in logits:
-                reply.fail(f"{self._flag} reads {self._context} tokens, and {prompt.where} has {len(row)} with a reply")
+                leaves_room = len(self._tokens(prompt, reply, "")) < self._context
+                why = f"{self._flag} reads {self._context} tokens, and {prompt.where} has {len(row)} with a reply"
+                (reply.forfeit if leaves_room else reply.fail)(why)
             elif not math.isfinite(logits[row]):
                 reply.fail(f"{self._flag} gave {logits[row]} on {prompt.where}: try --dtype fp32")
             else:
                 reply.rewards["model"] = logits[row]
 
-    def _tokens(self, prompt: Prompt, reply: Reply) -> tuple[int, ...]:
-        chat = [*(own_question(prompt, reply) or prompt.messages), {"role": "assistant", "content": reply.text}]
+    def _tokens(self, prompt: Prompt, reply: Reply, text: str) -> tuple[int, ...]:
+        chat = [*(own_question(prompt, reply) or prompt.messages), {"role": "assistant", "content": text}]
         try:
             return tuple(self._chat.encode(self._chat.render(chat, add_generation_prompt=False)))
         except TemplateError as error:

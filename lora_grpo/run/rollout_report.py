@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from options import Options
 
 _PATIENCE = 3  # bad steps in a row before a warning
+_SEQUELS = {
+    "failure": "That reply is left out, and rollout/reward_failures counts such replies.",
+    "blame": "That reply gets 0, or its group's lowest reward, and rollout/forfeited counts such replies.",
+}
+_OF_A_TOOL = "The model is told, and rollout/tool_errors counts such calls."
 _NO_REWARD = "the reward {} returned None for every reply of this step, so it had no effect. Does it lack a `return`?"
 _NO_REWARD_OF_AGENT = (
     "the agent returned no reward, and the rows have no gold answers, so there is nothing to learn from. Return a "
@@ -23,7 +28,10 @@ _NO_REWARD_OF_AGENT = (
 
 
 class Report:
-    def __init__(self, opts: Options, sources: Sequence[str], rewards: Sequence[str], has_tools: bool) -> None:
+    def __init__(
+        self, opts: Options, sources: Sequence[str], rewards: Sequence[str], has_tools: bool, full_step: int = 1
+    ) -> None:
+        self._full_step = full_step  # groups
         self._opts, self._sources, self._rewards, self._has_tools = opts, sources, rewards, has_tools
         self._has_turns = bool(opts.tools or opts.environment or opts.agent)
         if opts.agent and (len(rewards) > 1 or opts.teacher):  # it need not return a reward
@@ -52,10 +60,7 @@ class Report:
             for kind, text in reply.tracebacks.items():
                 if kind not in self._shown:
                     self._shown.add(kind)
-                    sequel = "The model is told, and rollout/tool_errors counts such calls."
-                    if kind == "failure":
-                        sequel = "That reply is left out, and rollout/reward_failures counts such replies."
-                    notice(f"Warning: {text}\n{sequel}")
+                    notice(f"Warning: {text}\n{_SEQUELS.get(kind, _OF_A_TOOL)}")
 
     def _tags(self, groups: Sequence[Group]) -> dict[str, float]:
         values: dict[str, list[float]] = defaultdict(list)  # a tag is the mean of those who have it
@@ -65,6 +70,8 @@ class Report:
                 values["reward_failures"].append(reply.reward is None)
                 values["response_len"].append(reply.episode_length)
                 values["truncated"].append(not reply.finished)
+                if self._opts.agent or self._opts.reward_pretrain:
+                    values["forfeited"].append(bool(reply.blame))
                 if self._has_turns:
                     values["turns"].append(reply.turns)
                 if self._opts.agent:
@@ -79,10 +86,10 @@ class Report:
                 if len(self._sources) > 1:
                     values[f"reward/{group.prompt.source}"].append(reply.reward)
         tags = {f"rollout/{name}": fmean(found) for name, found in values.items()}
-        scored = values["reward"]
+        scored, asked = values["reward"], [reply for group in groups for reply in group.replies if reply.is_scorable]
         for name in self._rewards:
-            if missing := len(scored) - len(values[f"reward_{name}"]):
-                tags[f"rollout/reward_{name}/none"] = missing / len(scored)
+            if missing := sum(name not in reply.rewards for reply in asked):
+                tags[f"rollout/reward_{name}/none"] = missing / len(asked)
         return tags | {"rollout/reward_std": stdev(scored) if len(scored) > 1 else 0.0}
 
     def _tell_of_branches(self, groups: Sequence[Group]) -> None:
@@ -110,6 +117,12 @@ class Report:
         self._streaks["lost"] = self._streaks["lost"] + 1 if all(failures) else 0
         if self._streaks["lost"] == 2:
             raise RunError(f"every reply of two steps in a row failed. The last: {failures[-1]}")
+        blames = [reply.blame for group in groups for reply in group.replies if not reply.failure]
+        if blames and all(blames) and len(groups) >= self._full_step:  # a short step may hold one hard problem
+            raise RunError(
+                f"no reply of this step got as far as a score, so there is nothing to learn from. The first: "
+                f"{blames[0]}. If the model cannot do this yet, warm it up with --mode sft."
+            )
 
     def _warn_of_worlds(self, replies: Sequence[Reply]) -> None:
         answered = sum(len(reply.messages) > 1 for reply in replies if not reply.overflowed)
@@ -147,8 +160,6 @@ class Report:
         limit, advice = f"{opts.generate_max_len} tokens", "or ask for less in --system_prompt"
         if self._has_turns:
             limit, advice = f"{limit} or {opts.max_turns} turns", "which counts the world's tokens too, or --max_turns"
-        if opts.agent:
-            advice += ", or the agent's own max_tokens"
         self._warn(
             "cut",
             tags["rollout/truncated"] > 0.5 and not opts.ignore_eos,

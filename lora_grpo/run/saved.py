@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from lora_grpo import adapters
 from lora_grpo.adapters import Adapter
 from lora_grpo.errors import RunError, notice
+from lora_grpo.flags import stored
 from lora_grpo.run import files
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 FINAL, BEST = "final_ckpt", "best_ckpt"
-WEIGHTS, STATE, TENSORS = "adapter_model.safetensors", "resume.json", "resume.safetensors"
+WEIGHTS, STATE, TENSORS = "adapter_model.safetensors", stored.STATE, "resume.safetensors"
 OWN_FILES = r"adapter_config\.json|adapter_model\.safetensors|resume\.(json|safetensors)"
 
 
@@ -60,10 +61,6 @@ class Checkpoint:
             keys = [key for key in file.keys() if key.startswith(f"{kind}/")]  # noqa: SIM118
             return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """Those that were saved with it, by name."""
-        return {name: (self.path / name).read_bytes() for name in self.state.get("tokenizer", ())}
-
     def check_base(self, name: str, fingerprint: dict[str, str]) -> None:
         saved = self.state["base"]
         if not saved.items() & fingerprint.items():
@@ -80,8 +77,10 @@ def read(path: Path) -> Checkpoint | None:
                 f"version {FORMAT_VERSION}: update lora-grpo"
             )
         for name in (WEIGHTS, TENSORS):
-            with safe_open(path / name, "pt"):  # checks the file's length against its header
+            with (path / name).open("rb"), safe_open(path / name, "pt"):  # checks its length against its header
                 pass
+    except PermissionError as error:  # it may be whole, and the run would go back past it
+        raise RunError(f"cannot read {error.filename}: {error.strerror}") from error
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         notice(f"Warning: {path} is not a whole checkpoint, and is ignored ({error}).")
         return None
@@ -109,8 +108,11 @@ def occupied(opts: Options) -> Path | None:
     return next(iter(_folders(opts)), None)
 
 
-def _folders(opts: Options) -> list[Path]:
+def periodic(opts: Options) -> list[Path]:
     found = Path(opts.ckpt_path).glob("global_step*")
-    periodic = [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
+    return [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
+
+
+def _folders(opts: Options) -> list[Path]:
     extended = sorted(Path(opts.save_path).glob(f"{FINAL}_step*[0-9]"))
-    return periodic + extended + files.versions_of(Path(opts.save_path) / FINAL)
+    return periodic(opts) + extended + files.versions_of(Path(opts.save_path) / FINAL)

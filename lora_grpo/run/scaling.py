@@ -18,7 +18,7 @@ class LossScale:
 
     def overflowed(self, step: int) -> None:
         if self.value <= 1:
-            raise RunError(f"step {step} overflows fp16 even with no loss scaling: use --dtype bf16 or fp32")
+            raise RunError(f"step {step} overflows fp16 even with no loss scaling: use --dtype fp32")
         self.value, self.calm, self.skipped = self.value / 2, 0, self.skipped + 1
 
     def held(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import secrets
 import time
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -48,6 +48,10 @@ class Session:
             if error[0]:
                 self.rescue.save_and_tell()
 
+    def enter(self, context: AbstractContextManager[_T]) -> _T:
+        """Leave it at the end."""
+        return self._stack.enter_context(context)
+
     def own(self, part: _T) -> _T:
         """Call its `close` at the end."""
         self._stack.enter_context(closing(part))  # type: ignore[type-var]
@@ -63,6 +67,8 @@ class Session:
         lock.require_writable(Path(opts.save_path), "--save_path")
         if opts.trains and ranks.rank() == 0:
             lock.require_writable(Path(opts.ckpt_path), "--ckpt_path")
+            if not Path(opts.ckpt_path).samefile(opts.save_path):
+                self.enter(lock.claim(Path(opts.ckpt_path), "--ckpt_path"))
 
     def _claim_folder(self) -> None:
         if self.opts.trains and not self._has_folder:

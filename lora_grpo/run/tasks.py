@@ -13,7 +13,8 @@ from lora_grpo.agents.episodes import Episodes
 from lora_grpo.agents.worked import Worked
 from lora_grpo.data import prompts, prose
 from lora_grpo.data.prompts import Prompts
-from lora_grpo.errors import RunError
+from lora_grpo.errors import RunError, notice
+from lora_grpo.grading import grader
 from lora_grpo.grading.own import with_weight
 from lora_grpo.layers.models import Base
 from lora_grpo.records import Prompt
@@ -43,8 +44,11 @@ class Task:
             if data.missing_answer:
                 raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
             prose.check(data, is_only_signal=rewards == ["accuracy"] and not opts.teacher)
-        if "agent" in rewards and not opts.agent:
-            raise RunError("--rewards agent needs an --agent")
+        if "accuracy" in rewards and not grader.is_installed():
+            notice(r"math-verify is not installed, so a number must be given as one: \sqrt{4} does not count for 2.")
+        for name in ("agent", "environment"):
+            if name in rewards and not getattr(opts, name):
+                raise RunError(f"--rewards {name} needs an --{name}")
         if opts.save_best and opts.trains and not self.held_out:
             raise RunError(
                 "--save_best needs an evaluation: give --eval_data or --eval_holdout, and --eval_steps above 0"

@@ -63,6 +63,9 @@ class Teacher:
             )
         else:
             self._base, self._model = policy.base, policy.model
+            adapter_files.check_base(
+                opts.teacher, "--teacher", policy.base.name, policy.fingerprint, lacks_4bit=not policy.base.four_bits
+            )
             blocks = next(name for name, module in policy.model.named_modules() if module is policy.blocks)
             adapter, self._scale = adapter_files.read(opts.teacher, plain, plain.get_submodule(blocks))
             self._adapter = {name: half.to(ranks.device(), policy.base.dtype) for name, half in adapter.items()}

@@ -19,6 +19,7 @@ class Rows:
             for reply in group.replies:
                 shared: dict[str, Any] = {"episode": next(self._episodes), "weight_version": group.version}
                 shared |= {name: getattr(reply, name) for name in ("finished", "rewards", "reward", "advantage")}
+                shared["error"] = reply.failure or reply.blame or None
                 for prompt, sequence in reply.sequences(group.prompt) or [(group.prompt, reply)]:
                     yield _row(prompt, sequence) | shared
 

@@ -15,6 +15,7 @@ _SECRETS = [
     re.compile(r"(?<=\bBearer )[^\s'\"]+|(?<=\bBasic )[\w+/]{12,}=*|\b(?:sk-|hf_)[\w*-]{12,}"),
 ]
 _NAMED_SECRET = re.compile(rf"({_SECRET_NAME}(?:=['\"]?|\\?['\"]: b?\\?['\"]))[^\s'\"&,]+", re.I)
+_EXTERNAL = re.compile("Timeout|Connect(ion)?Error")  # in the name of a class
 _LONGEST = 2000  # characters of an exception's own words
 
 
@@ -32,6 +33,7 @@ class Fault:
     kind: str = ""  # the exception's class, "timeout" or "crash"
     traceback: str = ""
     ends_run: bool = False
+    is_external: bool = False  # an OSError or a timeout lies behind it
 
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
@@ -46,6 +48,7 @@ class Fault:
             kind=type(error).__name__,
             traceback="\n".join(["Traceback (most recent call last):", *lines, words(error)]),
             ends_run=isinstance(error, SystemExit),
+            is_external=_is_external(error, set()),
         )
 
     @property
@@ -54,6 +57,17 @@ class Fault:
 
     def message(self, what: str, where: str) -> str:
         return f"{what} {self.did}{f' on {where}' if where else ''}{self.detail}"
+
+
+def _is_external(error: BaseException | None, seen: set[int]) -> bool:
+    """HTTP clients wrap these in classes of their own, and task groups in a group."""
+    if error is None or id(error) in seen:
+        return False
+    seen.add(id(error))
+    if isinstance(error, OSError) or any(_EXTERNAL.search(kind.__name__) for kind in type(error).__mro__):
+        return True
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return any(_is_external(other, seen) for other in (error.__cause__, *inner))
 
 
 def words(error: BaseException) -> str:

@@ -189,6 +189,7 @@ def main() -> None:
     sys.argv[1:], sys.path[:] = [], [*path, str(files.aliases), str(files.OURS)]
     atexit.register(files.unload)  # first, so that it runs after the user's own
     _keep_loopback_from_proxies()
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # the Agents SDK would send every episode to OpenAI
     allow_sockets(_SOCKETS)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, os.open(stacks, os.O_WRONLY))  # in C, so it needs no turn of the interpreter

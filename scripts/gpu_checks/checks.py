@@ -41,7 +41,8 @@ class Check:
     def why_skipped(self) -> str:
         no_sglang = install.why_unusable(self.family) if self.engine == "sglang" else ""
         no_bf16 = machine.why_no_bf16() if self.dtype == "bf16" else ""
-        return no_sglang or no_bf16 or (machine.why_one_rank() if self.ranks > 1 else "")
+        no_nf4 = machine.why_no_nf4() if any("--load_in_4bit" in flags for flags in self.runs) else ""
+        return no_sglang or no_bf16 or no_nf4 or (machine.why_one_rank() if self.ranks > 1 else "")
 
     def folders(self, root: Path) -> list[Path]:
         """One for each run."""

@@ -1,6 +1,7 @@
 """What this machine has: for the head of the report, and for skipping checks."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
@@ -11,7 +12,7 @@ import torch
 from lora_grpo.errors import RunError
 from lora_grpo.run import hardware
 
-_PACKAGES = ("torch", "transformers", "peft", "triton", "sglang", "sglang-kernel", "flashinfer-python")
+_PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "triton", "sglang", "sglang-kernel", "flashinfer-python")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -44,3 +45,7 @@ def why_one_rank() -> str:
 def why_no_bf16() -> str:
     lacks_it = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "this GPU has no bf16" if lacks_it else ""
+
+
+def why_no_nf4() -> str:
+    return "" if importlib.util.find_spec("bitsandbytes") else "bitsandbytes is not installed"

@@ -8,6 +8,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -28,15 +29,23 @@ def even_rows(groups: int, n: int, most_rows: int) -> int:
     return n * math.ceil(groups / batches)
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """How much is decoded together."""
+
+    rows: int  # that are kept going
+    slots: int  # the most rows, with those that are away
+    groups: int  # the most that have begun and not ended. Each holds its prompt until its last reply ends
+
+
 class Decoding:
     """One call of `submit`. `run` sets each request's future as its group ends."""
 
     def __init__(
-        self, batch: Batch, tokenizer: Any, requests: Sequence[Request], sampling: Sampling, wanted: int, slots: int
+        self, batch: Batch, tokenizer: Any, requests: Sequence[Request], sampling: Sampling, capacity: Capacity
     ) -> None:
-        """It keeps `wanted` rows going. With those that are away, there are never more than `slots`."""
         self._batch, self._tokenizer, self._sampling = batch, tokenizer, sampling
-        self._wanted, self._slots = wanted, slots
+        self._wanted, self._slots, self._most_groups = capacity.rows, capacity.slots, capacity.groups
         self._waiting = deque(sorted(requests, key=lambda request: -len(request.prompt.ids)))  # like lengths pad least
         self._groups: dict[Request, list[Row]] = {}
         self._going: list[Row] = []
@@ -98,7 +107,7 @@ class Decoding:
         """Episodes that have their answer join, then new prompts. Each draws its turn's first token."""
         joining = self._come_back(self._wanted - len(self._going))
         room = min(self._wanted, self._slots - len(self._away)) - len(self._going) - len(joining)
-        for _ in range(min(room // self._sampling.n, len(self._waiting))):
+        for _ in range(min(room // self._sampling.n, len(self._waiting), self._most_groups - len(self._groups))):
             joining += self._begin(self._waiting.popleft())
         joining += self._come_back(self._wanted - len(self._going) - len(joining))
         if joining:
@@ -111,7 +120,8 @@ class Decoding:
             wait(self._away.values(), return_when=FIRST_COMPLETED)
 
     def _can_begin(self) -> bool:
-        return bool(self._waiting) and self._slots - len(self._away) >= self._sampling.n
+        has_room = self._slots - len(self._away) >= self._sampling.n and len(self._groups) < self._most_groups
+        return bool(self._waiting) and has_room
 
     def _begin(self, request: Request) -> list[Row]:
         """The group's rows that can join at once. An episode begins away, since its world has the first word."""

@@ -39,6 +39,7 @@ class BuiltinEngine:
         self._overlay = patches.for_sampling(self._model, experts)
         self._worker = ThreadPoolExecutor(1) if background else None
         self._live: tuple[Adapter, float] | None = None  # for the next requests, if it is not being served yet
+        self._load_error: Exception | None = None  # after one, the weights are no version's
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(ranks.device()))
@@ -60,12 +61,19 @@ class BuiltinEngine:
             self._worker.submit(self._run, requests, sampling, adapter)
         else:
             self._run(requests, sampling, adapter)
+        if self._load_error:  # on a rank without requests, no future would tell of it
+            raise self._load_error
 
     @torch.inference_mode()
     def _run(self, requests: Sequence[Request], sampling: Sampling, adapter: tuple[Adapter, float] | None) -> None:
         try:
             if adapter:
                 self._serve(*adapter)
+        except Exception as error:
+            self._load_error = error
+        try:
+            if self._load_error:
+                raise self._load_error
             if requests:
                 self._sampler.sample(requests, sampling)
         except Exception as error:

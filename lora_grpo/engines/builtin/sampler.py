@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from lora_grpo.engines.builtin import prefill
-from lora_grpo.engines.builtin.decoding import Decoding, even_rows
+from lora_grpo.engines.builtin import prefill, stores
+from lora_grpo.engines.builtin.decoding import Capacity, Decoding, even_rows
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.plain_batch import PlainBatch
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
@@ -20,6 +20,7 @@ from lora_grpo.layers.segments import Segment
 from lora_grpo.records import Request, Sampling
 
 _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
+_LOGIT_BYTES = 24  # that a step holds for each logit, while it draws a token
 _KEPT_SHARE = 1 / 32  # of a card. A smaller cache stays while the trainer works, and with it the graphs
 
 
@@ -42,17 +43,13 @@ class Sampler:
         n, tokenizer = sampling.n, self._base.tokenizer
         if self._base.why_plain:  # more cohorts than one would not share a single product
             PlainPath(self._base).refuse_images(request.prompt for request in requests)
-            return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, n, n).run()
+            return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, Capacity(n, n, n)).run()
 
         device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
-        a_row = self._bytes_a_row(requests, sampling)
-        most = max(n, int(self._cache_bytes / a_row))
-        wanted = even_rows(len(requests), n, min(_CPU_ROWS if device.type == "cpu" else _GPU_ROWS, most))
-        slots = min(most, n * len(requests)) if episodes else wanted  # a row keeps its slot while it is away
-
-        batch = self._batch(slots, sampling.max_tokens)
+        capacity = (self._gpu_capacity if stores.few_shapes(device) else self._cpu_capacity)(requests, sampling)
+        batch = self._batch(capacity.slots, sampling.max_tokens)
         batch.begin(episodes)
-        Decoding(batch, tokenizer, requests, sampling, wanted, slots).run()
+        Decoding(batch, tokenizer, requests, sampling, capacity).run()
         a_token, states = self._bytes_kept()
         if batch.tokens * a_token + batch.own.slots * states <= _room_to_keep(device):
             batch.begin(episodes=False)  # which lets go of the prompts
@@ -66,15 +63,40 @@ class Sampler:
         )
         return a_token, states
 
-    def _bytes_a_row(self, requests: Sequence[Request], sampling: Sampling) -> float:
-        a_token, states = self._bytes_kept()
+    def _prompt_tokens(self, requests: Sequence[Request]) -> tuple[int, int]:
+        """Of the long beginning that all prompts share, if any, and of the longest prompt after it."""
         prompts = [request.prompt for request in requests]
         common = prefill.long_beginning(prompts, self._base.image_token)
-        prompt = max(len(prompt.ids) for prompt in prompts) - (common.end if common else 0)
-        if decoder.device(self._model).type == "cpu":  # a prompt is held as it was read, and on a shelf
-            return states + a_token * (sampling.max_tokens + 2 * prompt / sampling.n)
-        # Here the limit is hard. A shelf may be half empty, and each of an agent's rows may have a prompt of its own.
-        return states + a_token * (sampling.max_tokens + 3 * max(prompt / sampling.n, requests[0].longest_own_prompt))
+        shared = common.end if common else 0
+        return shared, max(len(prompt.ids) for prompt in prompts) - shared
+
+    def _cpu_capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
+        """An estimate will do, since memory that no reply reaches costs nothing."""
+        (a_token, states), (_, prompt), n = self._bytes_kept(), self._prompt_tokens(requests), sampling.n
+        a_row = states + a_token * (sampling.max_tokens + 2 * prompt / n)  # a prompt is held as read, and on a shelf
+        most = max(n, int(self._cache_bytes / a_row))
+        rows = even_rows(len(requests), n, min(_CPU_ROWS, most))
+        slots = min(most, n * len(requests)) if requests[0].worlds else rows  # a row keeps its slot while it is away
+        return Capacity(rows, slots, slots)
+
+    def _gpu_capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
+        """The most groups whose allocations fit the budget, and at least one."""
+        (a_token, states), (shared, prompt), n = self._bytes_kept(), self._prompt_tokens(requests), sampling.n
+        own_prompt, vocabulary = requests[0].longest_own_prompt, self._model.get_input_embeddings().num_embeddings
+
+        def with_slots_for(groups: int) -> Capacity:
+            """As many groups again may have a few long replies left."""
+            return Capacity(min(n * groups, max(n, _GPU_ROWS)), n * groups, min(2 * groups - 1, len(requests)))
+
+        def needs(capacity: Capacity) -> int:
+            prompts, longest = (capacity.slots, own_prompt) if own_prompt else (capacity.groups, prompt)
+            tokens = stores.tokens_on_gpu(capacity.slots, sampling.max_tokens, prompts, longest)
+            tokens += stores.tokens_on_gpu(0, 0, 1, max(shared, longest))  # a beginning that only some prompts share
+            return a_token * tokens + states * capacity.slots + _LOGIT_BYTES * vocabulary * capacity.rows
+
+        most = len(requests) if requests[0].worlds else min(len(requests), max(1, _GPU_ROWS // n))
+        choices = map(with_slots_for, range(most, 1, -1))
+        return next((choice for choice in choices if needs(choice) <= self._cache_bytes), with_slots_for(1))
 
     def _batch(self, slots: int, tokens: int) -> SharedBatch:
         batch, self._kept = self._kept, None

@@ -48,6 +48,7 @@ class SharedBatch:
         self.own = Own(example, slots, tokens, self.device)
         self._shelves = Shelf(example, self.device), Shelf(example, self.device)  # prompts, and their beginning
         self._steps: dict[Shape, Step] = {}
+        self._shape: Shape  # of the current step
         self.begin(episodes=False)
 
     def begin(self, episodes: bool) -> None:
@@ -120,9 +121,9 @@ class SharedBatch:
 
     def steps(self, rows: Sequence[Row], noise: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         width = self.own.reach(max(len(row.turn.reply.ids) for row in rows) + len(noise) - 1)
-        if rows != self._rows or width != self._width:
+        if rows != self._rows or width != self._shape.width:
             self._arrange(rows, width, sampling)
-        step, tokens, logps = self._step, [], []
+        step, tokens, logps = self._steps[self._shape], [], []
         for numbers in noise:
             step.noise.index_copy_(0, self._slots, numbers)
             self._graphs.run(step)
@@ -150,8 +151,8 @@ class SharedBatch:
             ids = row.turn.reply.ids
             place = one.prompt.end + len(ids) - 1
             cursors[one.slot] = Cursor(ids[-1], len(ids) - 1, place, place + one.prompt.shift, its_seats)
-        self._step, self._rows, self._width = self._steps[shape], rows, width
-        self._step.load(cursors)
+        self._shape, self._rows = shape, rows
+        self._steps[shape].load(cursors)
         self._slots = torch.tensor([one.slot for one in held]).to(self.device)
 
     def _move_into(self, size: int, rows: Sequence[Row]) -> None:
@@ -169,12 +170,14 @@ class SharedBatch:
 
     def _seat(self, rows: Sequence[_Held], size: int) -> list[tuple[Shelf, Grid, list[Seat | None]]]:
         """Each shelf that is in use, with each row's seat at it."""
-        common, room = self._prefill.common, [shelf.room for shelf in self._shelves]
+        common = self._prefill.common
         starts = {
             held.prompt: common.end if common and held.prompt.lineage()[0] is common else 0
             for held in sorted(self._held.values(), key=lambda held: held.slot)
         }
         prompts, beginning = self._shelves
+        if not prompts.has_room(starts) or (common and not beginning.has_room({common: 0})):
+            self._steps.clear()  # now, since they would keep a shelf's old memory beside its new one
         prompts.hold(starts)
         seatings = [self._at(prompts, [(one.slot, one.prompt, starts[one.prompt]) for one in rows], size)]
         if common:
@@ -182,8 +185,6 @@ class SharedBatch:
             seatings.append(
                 self._at(beginning, [(one.slot, common, 0) if starts[one.prompt] else None for one in rows], size)
             )
-        if room != [shelf.room for shelf in self._shelves]:  # one has moved to larger memory
-            self._steps.clear()
         return seatings
 
     def _at(

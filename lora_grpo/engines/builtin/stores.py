@@ -30,12 +30,31 @@ def batch_size(count: int, device: torch.device) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def shelf_shape(pieces: int, width: int, device: torch.device) -> tuple[int, int]:
+    """The entries and the width of a shelf that holds so many pieces, of which the longest has `width` tokens."""
+    unit = _LEAST_GPU_WIDTH if few_shapes(device) else 1
+    return batch_size(pieces, device) if pieces else 0, unit * math.ceil(width / unit)
+
+
+def tokens_on_gpu(rows: int, reply: int, prompts: int, prompt: int) -> int:
+    """The tokens whose keys and values a GPU allocates for so many rows and prompts, of up to these lengths.
+
+    A prompt is held as it was read, and padded on a shelf.
+    """
+    entries, width = shelf_shape(prompts, prompt, torch.device("cuda"))
+    return rows * _whole_pages(reply) + prompts * prompt + entries * width
+
+
+def _whole_pages(tokens: int) -> int:
+    return _CPU_PAGE * math.ceil(tokens / _CPU_PAGE)
+
+
 class Own:
     """What follows the prompt in each slot, and the slot's recurrent states. It is allocated once."""
 
     def __init__(self, example: Segment, slots: int, tokens: int, device: torch.device) -> None:
         self.slots, self.tokens, self.device = slots, tokens, device
-        self.page = _CPU_PAGE * math.ceil(tokens / _CPU_PAGE) if few_shapes(device) else _CPU_PAGE
+        self.page = _whole_pages(tokens) if few_shapes(device) else _CPU_PAGE
         pages = math.ceil(tokens / self.page)
         self.keys: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, dim, page]
         self.values: dict[int, Tensor] = {}  # by layer: [pages, slots, heads, page, dim]
@@ -161,10 +180,14 @@ class Shelf:
         self.stores: dict[int, list[Tensor]] = {}  # by layer: keys and values, [heads, entries, width, dim]
         self.entry: dict[Segment, int] = {}
 
+    def has_room(self, starts: dict[Segment, int]) -> bool:
+        """Whether `hold` would leave its memory where it is."""
+        return math.prod(shelf_shape(len(starts), _longest(starts), self._device)) <= self.room
+
     def hold(self, starts: dict[Segment, int]) -> None:
         """These pieces and no others. Those that are here stay where they are, unless the shelf must change shape."""
         self.entry = {last: entry for last, entry in self.entry.items() if last in starts}
-        width = max((last.end - start for last, start in starts.items()), default=0)
+        width = _longest(starts)
         if not self.entry or width > self.width or not self.entries // 2 < len(starts) <= self.entries:
             self._reshape(starts, width)
         free = sorted(set(range(self.entries)) - set(self.entry.values()))
@@ -179,8 +202,7 @@ class Shelf:
         self.entry, self.stores, self.entries, self.width = {}, {}, 0, 0
         if not pieces:
             return
-        unit = _LEAST_GPU_WIDTH if few_shapes(self._device) else 1
-        self.entries, self.width = batch_size(len(pieces), self._device), unit * math.ceil(width / unit)
+        self.entries, self.width = shelf_shape(len(pieces), width, self._device)
         tokens = self.entries * self.width
         if tokens > self.room:
             self._memory, self.room = {}, tokens
@@ -189,6 +211,10 @@ class Shelf:
                 self._memory[layer] = [x.new_zeros(self.room, x.numel()) for x in examples]
             pairs = zip(self._memory[layer], examples, strict=True)
             self.stores[layer] = [flat[:tokens].view(len(x), self.entries, self.width, -1) for flat, x in pairs]
+
+
+def _longest(starts: dict[Segment, int]) -> int:
+    return max((last.end - start for last, start in starts.items()), default=0)
 
 
 class ShelfReader:
