@@ -19,13 +19,14 @@ import fsdp
 import lora
 from lora_grpo import adapters, ranks
 from lora_grpo.adapters import Adapter
+from lora_grpo.cli import stored
 from lora_grpo.errors import RunError, notice
-from lora_grpo.flags import stored
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.policy import Policy
-from lora_grpo.run import card, files, saved, serving
-from lora_grpo.run.rescue import Rescue
-from lora_grpo.run.saved import Checkpoint
+from lora_grpo.logs import card, tokenizer_export
+from lora_grpo.model.loading import Base
+from lora_grpo.model.sharded import Policy
+from lora_grpo.runtime import files, saved
+from lora_grpo.runtime.emergency import EmergencyCheckpoint
+from lora_grpo.runtime.saved import Checkpoint
 from options import Options
 from sync import Sync
 from trainer import Trainer
@@ -52,7 +53,7 @@ class Saver:
         trainer: Trainer,
         settings: lora.Settings,
         opts: Options,
-        rescue: Rescue,
+        rescue: EmergencyCheckpoint,
         position: Callable[[], Any],
         sync: Sync | None = None,
         resumed: Checkpoint | None = None,
@@ -62,8 +63,10 @@ class Saver:
         policy = trainer.policy
         self._config = _peft_config(policy, settings)
         facts = card.facts(policy.base, opts) | card.earlier_training(opts, resumed.state if resumed else None)
-        self._tokenizer = serving.tokenizer_files(policy.base, opts, facts["system"]) if ranks.rank() == 0 else {}
-        self._template = serving.template_copy(opts)
+        self._tokenizer = (
+            tokenizer_export.tokenizer_files(policy.base, opts, facts["system"]) if ranks.rank() == 0 else {}
+        )
+        self._template = tokenizer_export.template_copy(opts)
         self._state = stored.launch(opts) | {
             "format_version": saved.FORMAT_VERSION,
             "base": {"name": policy.base.name} | policy.fingerprint,
@@ -138,7 +141,7 @@ class Saver:
     def _write(self, snapshot: Snapshot, path: Path) -> None:
         rest = dict(snapshot.tensors)
         adapter = rest.pop("adapter")
-        if self._settings.carves_base:
+        if self._settings.is_residual_init:
             adapter = _for_original_base(adapter, rest["start"])
         weights = {name: half.contiguous() for name, half in adapters.to_peft(adapter).items()}
         tensors = {f"{kind}/{name}": tensor for kind, part in rest.items() for name, tensor in part.items()}
@@ -175,7 +178,7 @@ def _for_original_base(adapter: Adapter, start: Adapter) -> Adapter:
 
 
 def _peft_config(policy: Policy, settings: lora.Settings) -> Any:
-    if settings.carves_base:
+    if settings.is_residual_init:
         settings = replace(settings, rank=2 * settings.rank, alpha=2 * settings.rank * settings.scale)
     config = lora.saved_config(policy.model, settings, policy.layers)
     config.base_model_name_or_path = policy.base.name

@@ -18,11 +18,11 @@ from lora_grpo.engines.builtin.engine import BuiltinEngine
 from lora_grpo.engines.sglang import install, naming
 from lora_grpo.engines.sglang.engine import SglangEngine
 from lora_grpo.errors import RunError, notice
-from lora_grpo.layers.models import DTYPES, Base
+from lora_grpo.model.loading import DTYPES, Base
 from lora_grpo.records import Group as Group
 from lora_grpo.records import Reply as Reply
 from lora_grpo.records import Request, Sampling
-from lora_grpo.run.footprint import SMALL_BYTES
+from lora_grpo.runtime.memory_estimate import SMALL_BYTES
 from options import Options
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lora_grpo.layers.passes import Pass
+from lora_grpo.model.paths import Pass
 from lora_grpo.records import Group, Reply
 from options import Options
 

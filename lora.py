@@ -66,13 +66,13 @@ class Settings:
         return (self.alpha or 2 * self.rank) / self.rank
 
     @property
-    def carves_base(self) -> bool:
+    def is_residual_init(self) -> bool:
         """The first adapter is cut out of the base weights, so that their sum is the original model."""
         return self.init.startswith(("pissa", "olora", "corda"))
 
     @property
     def rewrites_base(self) -> bool:
-        return self.carves_base or self.init == "loftq"
+        return self.is_residual_init or self.init == "loftq"
 
     @property
     def calibrates(self) -> bool:
@@ -214,7 +214,7 @@ def inject(
         config = peft_config(Settings(settings.rank, settings.alpha, settings.dropout), names)
     elif settings.calibrates and not calibration:
         raise LoraError(f"{settings.init} needs calibration batches")
-    original = {name: model.get_submodule(name).weight.detach().clone() for name in names if settings.carves_base}
+    original = {name: model.get_submodule(name).weight.detach().clone() for name in names if settings.is_residual_init}
 
     def run(module: Any, *batches: Tensor) -> None:
         for ids in batches:

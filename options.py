@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from lora_grpo.arithmetic import ARITHMETIC, ARITHMETIC_DEFAULTS, ARITHMETIC_STEPS
+from lora_grpo.cli import config as config_file
+from lora_grpo.cli import idle, inherit, parser, peers, values
 from lora_grpo.errors import RunError, notice
-from lora_grpo.flags import cli, idle, inherit, logins, peers, values
-from lora_grpo.flags import config as config_file
 
 CPU_PASS, GPU_PASS = 768, 4096  # tokens
 
@@ -181,16 +181,19 @@ class Options:
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
 
-    mode: Literal["train", "sft", "bench", "chat", "export"] = _mode(
-        "train", "sft learns the data's own replies; bench scores a run; chat talks to it; export merges its adapter"
+    mode: Literal["train", "sft", "bench", "chat", "export", "report"] = _mode(
+        "train",
+        "sft learns the data's own replies; bench scores a run; chat talks to it; export merges its adapter; report "
+        "writes a page on what it learned",
     )
     checkpoint: str = _mode("", "best, a step or a folder: what bench, chat and export load")
     bench_latest: bool = _mode(False, "bench scores the newest checkpoint alone")
+    compare: tuple[str, ...] = _mode((), "folders of other runs, which the report sets beside this one")
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> Self:
         """The options of a command line; by default, of this process's."""
-        return cls.given(**cli.flags(fields(cls), cls.__doc__, argv))
+        return cls.given(**parser.flags(fields(cls), cls.__doc__, argv))
 
     @classmethod
     def given(cls, config: str | Path = "", **flags: Any) -> Self:
@@ -199,14 +202,16 @@ class Options:
         if not inherit.is_from_a_run(saved):
             asked, saved = inherit.overridden(cls._checked(saved, f" in {config}"), asked), {}
         mode, defaults = asked.get("mode", "train"), {option.name: option.default for option in fields(cls)}
-        if mode not in inherit.TRAINING or (asked.get("load_checkpoint") and not saved):
+        if mode == "report":  # it reads the run's options itself
+            saved = {}
+        elif mode not in inherit.TRAINING or (asked.get("load_checkpoint") and not saved):
             saved = inherit.inherited(saved or inherit.of_run(asked), mode)
         saved = cls._checked({name: value for name, value in saved.items() if name in defaults})  # a fork had more
         chosen = inherit.overridden(inherit.unresolved(saved, _derived(defaults | saved), asked), asked)
         if mode != "export":
             inherit.require_objects(chosen)
         if (start := chosen.get("pretrained_lora_path")) and start != saved.get("pretrained_lora_path"):
-            from lora_grpo.layers import adapter_files  # only now, since it imports torch
+            from lora_grpo.model import adapter_files  # only now, since it imports torch
 
             chosen = inherit.with_needs_of(start, cls._checked(adapter_files.flags_of(start)), chosen)
         chosen = _of_built_in_task(defaults | chosen) | chosen
@@ -251,7 +256,7 @@ class Options:
         return bool(self.teacher) and not (self.rewards or self.environment or self.agent or self.overlong_buffer)
 
     @property
-    def world_reads_rows(self) -> bool:
+    def code_makes_prompts(self) -> bool:
         """Whether the user or their code makes the prompt, from any column of a row or from none."""
         return bool(self.environment or self.agent) or self.mode == "chat"
 
@@ -273,7 +278,7 @@ class Options:
         self.enable_engine_sleep |= self.offload_base
         if self.reward_pretrain and not self.has_reward("model"):
             self.rewards = (*self.rewards, "model")
-        self.engine_url = tuple(map(logins.set_apart, self.engine_url))
+        self.engine_url = tuple(map(values.set_apart, self.engine_url))
         if self.sync_method == "auto" and (self.max_staleness or self.engine_url):
             self.sync_method = "adapter"
         if self.use_wandb and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):

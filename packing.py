@@ -22,9 +22,9 @@ from torch import Tensor
 
 import grpo
 from lora_grpo import ranks
-from lora_grpo.layers import paths, segments
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.passes import Pass as Pass
+from lora_grpo.model import paths, segments
+from lora_grpo.model.loading import Base
+from lora_grpo.model.paths import Pass as Pass
 from lora_grpo.records import Group, Prompt, Reply
 from options import Options
 

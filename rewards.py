@@ -11,20 +11,22 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from lora_grpo.errors import RunError
-from lora_grpo.grading import answers
-from lora_grpo.grading.conventions import Progress
-from lora_grpo.grading.own import OwnRewards, Spec, with_weight
+from lora_grpo.errors import RunError, notice
+from lora_grpo.grading import answers, equality
 from lora_grpo.records import Prompt, Reply
-from lora_grpo.user.workers import Kept, Workers, name_of
+from lora_grpo.workers.conventions import Progress
+from lora_grpo.workers.user_rewards import OwnRewards, Spec, with_weight
+from lora_grpo.workers.workers import Kept, Workers, name_of
 
 if TYPE_CHECKING:
-    from lora_grpo.grading.judge import Judge
-    from lora_grpo.run.reward_model import RewardModel
+    from lora_grpo.addons.judge import Judge
+    from lora_grpo.addons.reward_model import RewardModel
     from options import Options
+    from prompts import Task
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
@@ -87,6 +89,40 @@ def weigh(replies: Sequence[Reply], weights: Weights | Callable[[Reply], Weights
             reply.reward = min(totals, default=0.0)
 
 
+def with_defaults(opts: Options, task: Task, episodes: Any) -> tuple[Options, tuple[Spec, ...]]:
+    """The rewards that a run has without naming them, and the options with those that are settled."""
+    from lora_grpo.data import prose
+
+    usual = ("accuracy=0.9", "format=0.1") if task.train.lightrft else ("accuracy",)
+    if opts.agent:  # whether it returns an answer or a reward shows only when it runs, so the run is ready for both
+        if opts.mode == "sft":  # it plays only in evaluation
+            has_answers = prose.can_grade(task.held_out)
+        else:
+            has_answers = not any(data.missing_answer for data in (task.train, *task.held_out))
+        more = usual if has_answers and not (opts.rewards or opts.teacher) else ()
+        return opts, more if opts.has_reward("agent") else (*more, "agent")
+    specs = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
+    if not (specs or opts.teacher or (opts.mode == "sft" and not prose.can_grade(task.held_out))):
+        specs = usual
+    return replace(opts, rewards=specs), specs[len(opts.rewards) :]
+
+
+def check(names: list[str], task: Task, opts: Options) -> None:
+    """That the data and the flags have what these rewards need."""
+    from lora_grpo.data import prose
+
+    graded = (task.train, *task.held_out) if opts.mode == "train" else task.held_out
+    for data in graded if "accuracy" in names else ():
+        if data.missing_answer:
+            raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
+        prose.check(data, is_only_signal=names == ["accuracy"] and not opts.teacher)
+    if "accuracy" in names and not equality.is_installed():
+        notice(r"math-verify is not installed, so a number must be given as one: \sqrt{4} does not count for 2.")
+    for name in ("agent", "environment"):
+        if name in names and not getattr(opts, name):
+            raise RunError(f"--rewards {name} needs an --{name}")
+
+
 class Rewards:
     """The rewards that the specs name, loaded once. The user's own run in another process; leave with `close`."""
 
@@ -117,11 +153,11 @@ class Rewards:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
             if code == "judge":  # imported only now: this one needs openai, and the next torch
-                from lora_grpo.grading.judge import Judge
+                from lora_grpo.addons.judge import Judge
 
                 self._models[name] = self._judge = Judge(self._opts)
             elif code == "model":
-                from lora_grpo.run.reward_model import RewardModel
+                from lora_grpo.addons.reward_model import RewardModel
 
                 self._models[name] = self._reward_model = RewardModel(self._opts)
 

@@ -16,19 +16,26 @@ from typing import Any
 import rewards
 from engine import Engine
 from lora_grpo import ranks
-from lora_grpo.agents.agent import Agent
-from lora_grpo.agents.episodes import Episodes
-from lora_grpo.data.prompts import Prompts
+from lora_grpo.addons.agents.agent import Agent
+from lora_grpo.addons.agents.episodes import Episodes
+from lora_grpo.data.dataset import Prompts
 from lora_grpo.errors import RunError
-from lora_grpo.layers.models import Base
+from lora_grpo.logs.rollout_report import Report
+from lora_grpo.model.loading import Base
 from lora_grpo.records import Group, Reply, Request, Sampling
-from lora_grpo.run import batches
-from lora_grpo.run.batches import Batch
-from lora_grpo.run.rollout_report import Report
+from lora_grpo.runtime import batches
+from lora_grpo.runtime.batches import PendingBatch
 from options import Options
 from rewards import Rewards
 
 _SPARE = 2  # failures that an evaluation, or a few further groups, may have however small it is
+
+
+def episodes(opts: Options, base: Base) -> Episodes | Agent | None:
+    """What plays the run's episodes, if it has any. Leave it with `close`."""
+    if opts.agent:
+        return Agent(opts, base)
+    return Episodes(opts, base) if opts.tools or opts.environment else None
 
 
 class Rollout:
@@ -47,7 +54,7 @@ class Rollout:
         self._episodes = episodes
         self._order = prompts.order(opts, position["taken"] if position else 0)
         self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
-        self._queue: deque[Batch] = deque()
+        self._queue: deque[PendingBatch] = deque()
         self.latest: list[Group] = []  # those scored since it was last cleared, for the log of a run that stops
         self._speakers = [rank for rank, servers in enumerate(ranks.gather(engine.servers)) if servers]
         self._sampling = Sampling(opts.n_samples_per_prompt, opts.generate_max_len, opts.temperature, opts.top_p)
@@ -129,7 +136,7 @@ class Rollout:
             seconds += batch.seconds
         return more, seconds
 
-    def _start_training(self, rows: list[int], key: Any, version: int, spare: int) -> Batch:
+    def _start_training(self, rows: list[int], key: Any, version: int, spare: int) -> PendingBatch:
         return self.start(self._prompts, rows, self._sampling, self._scorer.weights, key, version, spare)
 
     def start(
@@ -141,9 +148,9 @@ class Rollout:
         key: Any,
         version: int,
         spare: int = _SPARE,
-    ) -> Batch:
+    ) -> PendingBatch:
         """Hand this rank's share of `rows` to the engine. `parts` weighs the rewards, and `key` varies the seeds."""
-        batch, seeds = Batch(rows, len(rows) * sampling.n, spare), batches.seeds(self._opts.seed, key, rows)
+        batch, seeds = PendingBatch(rows, len(rows) * sampling.n, spare), batches.seeds(self._opts.seed, key, rows)
         places = [place for place in range(len(rows)) if self._speakers[place % len(self._speakers)] == ranks.rank()]
         try:
             requests = [Request(prompts[rows[place]], seeds[place]) for place in places]
@@ -157,7 +164,7 @@ class Rollout:
         self._engine.submit(requests, sampling)
         return batch
 
-    def finish(self, batch: Batch) -> list[Group]:
+    def finish(self, batch: PendingBatch) -> list[Group]:
         """Wait for a batch, and give every rank all of it."""
         groups = batch.wait()
         self.latest += groups

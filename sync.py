@@ -20,7 +20,7 @@ from engine import Engine
 from fsdp import whole
 from lora_grpo import adapters, ranks
 from lora_grpo.adapters import Adapter
-from lora_grpo.layers.policy import Policy
+from lora_grpo.model.sharded import Policy
 from options import Options
 
 _BUCKET_BYTES = 256 * 2**20
@@ -53,8 +53,8 @@ class Sync:
         if opts.enable_engine_sleep:
             self._engine.sleep()
             self._asleep, self._has_base = True, False
-            if self._policy.parking:
-                self._policy.parking.come_back()
+            if self._policy.offload:
+                self._policy.offload.come_back()
         elif opts.sync_method != "adapter" and opts.sync_interval == 1 and not opts.max_staleness:
             self._engine.discard({adapters.weight_name(layer) for layer in self._policy.layers})
 
@@ -81,8 +81,8 @@ class Sync:
         ranks.now_in("a sync")
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
         if self._asleep:  # the weights need room that only the trainer can make; the KV cache gets what is left
-            if policy.parking:
-                policy.parking.leave()
+            if policy.offload:
+                policy.offload.leave()
             ranks.free_gpu_cache()
             engine.wake("weights")
         if self._opts.sync_method != "adapter":

@@ -8,8 +8,8 @@ from the paper. The other modes stand at the end.
 """
 
 from lora_grpo import progress
-from lora_grpo.errors import RunError, notice, reported_once
-from lora_grpo.imports import siblings
+from lora_grpo.errors import RunError, reported_once
+from lora_grpo.imports import addon, siblings
 
 with siblings(__file__):  # the files beside this one, even if the caller has a rewards.py or an options.py too
     from options import Options
@@ -23,31 +23,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from lora_grpo import ranks
-from lora_grpo.layers import adapter_files, models, patches, paths
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.parking import Parking
-from lora_grpo.layers.policy import Policy
+from lora_grpo.addons import chat as chatting
+from lora_grpo.addons import export
+from lora_grpo.addons.distillation import Teacher, describe_teacher
+from lora_grpo.logs import evaluation, outlook
+from lora_grpo.logs.evaluation import Evaluator
+from lora_grpo.logs.log import Log, timed
+from lora_grpo.model.sharded import CpuOffload
 from lora_grpo.records import Group
-from lora_grpo.run import chatting, evaluation, fitting, footprint, hardware, merging, outlook, resume, tasks
-from lora_grpo.run.evaluation import Evaluator
-from lora_grpo.run.log import Log, timed
-from lora_grpo.run.saved import Checkpoint
-from lora_grpo.run.session import Session
-from lora_grpo.run.teacher import Teacher, describe_teacher
+from lora_grpo.runtime import hardware, memory, memory_estimate, resume
+from lora_grpo.runtime.session import Session
 
 with siblings(__file__):
     import ckpt
     import engine
-    import fsdp
     import grpo
     import lora
     import packing
-    import sft
+    import prompts
+    import rewards as rewarding
+    import rollout as rollouts
+    from policy import describe, load_policy, lora_settings, shard
     from probe import Probe
     from rewards import Rewards
     from rollout import Rollout
@@ -60,7 +58,7 @@ class Run:
     opts: Options  # with every `auto` and default path filled in
     done: int  # steps that an earlier launch has trained
     steps: int
-    task: tasks.Task
+    task: prompts.Task
     rewards: Rewards
     rollout: Rollout
     teacher: Teacher | None
@@ -152,20 +150,29 @@ def start(opts: Options) -> Iterator[Run]:
         given, resumed = session.enter(resume.starting_point(session.opts))
         opts, settings = given, lora_settings(given)
         rewards = session.own(Rewards(opts.rewards, opts))
-        base = models.describe(opts)
+        base = describe(opts)
         hardware.check_dtype(base.dtype)
-        teachers_base = describe_teacher(base, opts) if opts.teacher else None
+        teachers_base = describe_teacher(base, opts, describe) if opts.teacher else None
         ranks.now_in("the reading of the data")
-        opts, task = tasks.load(opts, base, session)  # the prompts, the held-out sets, and any tools or environment
-        rewards.add(task.default_rewards)
-        task.check(list(rewards.weights), opts)
+        opts = replace(opts, pretrain=base.name, prompt_max_len=prompts.longest_prompt(opts, base))
+        episodes = rollouts.episodes(opts, base)  # of tools, an environment or an agent
+        if episodes:
+            session.own(episodes)
+        opts, task = prompts.load(
+            opts, base, episodes.schemas if episodes else (), episodes.own_tasks if episodes else ""
+        )
+        opts, more_rewards = rewarding.with_defaults(opts, task, episodes)
+        rewards.add(more_rewards)
+        rewarding.check(list(rewards.weights), task, opts)
         skeleton = base.skeleton()
         if resumed:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
-        sizes = footprint.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        plan = fitting.plan(opts, sizes, task, teachers_base, given)  # the savings that make the run fit
+        sizes = memory_estimate.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
+        plan = memory.plan(
+            opts, sizes, [task.train] * opts.trains + task.held_out, teachers_base, given
+        )  # the savings that make the run fit
         opts = plan.opts
         if resumed:
             resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
@@ -182,7 +189,7 @@ def start(opts: Options) -> Iterator[Run]:
         done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
 
         ranks.now_in("the start of the engine")
-        policy.parking = Parking(policy.blocks) if opts.offload_base else None
+        policy.offload = CpuOffload(policy.blocks) if opts.offload_base else None
         sampler = session.own(engine.start(base, skeleton, layers, opts, plan.cache_bytes))
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
@@ -191,63 +198,20 @@ def start(opts: Options) -> Iterator[Run]:
             sync.publish(*ckpt.live_version(resumed, policy, opts))
 
         rewards.progress.max_steps = steps = task.steps(opts)
-        rollout = Rollout(sampler, base, task.train, rewards, opts, position, task.episodes)
-        saver = ckpt.Saver(trainer, settings, opts, session.rescue, rollout.position, sync, resumed)
-        log = session.own(Log(opts, done + 1 if resumed else 0, session.rescue.lock))
+        rollout = Rollout(sampler, base, task.train, rewards, opts, position, episodes)
+        saver = ckpt.Saver(trainer, settings, opts, session.emergency, rollout.position, sync, resumed)
+        log = session.own(Log(opts, done + 1 if resumed else 0, session.emergency.lock))
         evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
         yield Run(opts, done, steps, task, rewards, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
 
 
-def lora_settings(opts: Options) -> lora.Settings:
-    return lora.Settings(
-        opts.lora_rank, opts.lora_alpha, opts.lora_dropout, opts.target_modules, opts.init_lora_weights
-    )
-
-
-def load_policy(
-    base: Base, settings: lora.Settings, opts: Options, resumed: Checkpoint | None = None, calibration: Any = ()
-) -> Policy:
-    """The base with the adapter of step 0, sharded. Only rank 0 reads the weights."""
-    torch.manual_seed(opts.seed)
-    fingerprint, has_moved = {}, False
-    if ranks.rank() == 0:
-        model = base.weights()
-        fingerprint = models.fingerprint(model)
-        if not resumed and (settings.rewrites_base or settings.calibrates):
-            model.to(ranks.device())  # decompositions are slow on a CPU
-        wrapped = lora.inject(model, settings, calibration=calibration, start=resumed.start() if resumed else None)
-        if opts.pretrained_lora_path and not resumed:
-            adapter_files.check_base(opts.pretrained_lora_path, "--pretrained_lora_path", base.name, fingerprint)
-            adapter_files.warm_start(lora.parameters(model), settings.rank, settings.scale, opts.pretrained_lora_path)
-        notice(lora.summary(wrapped))
-        has_moved = any(half.any() for name, half in lora.parameters(model).items() if ".lora_B." in name)
-    else:
-        model = base.skeleton()
-        lora.inject(model, replace(settings, init="true", targets=lora.targets(model, settings)))
-    fingerprint, has_moved = ranks.broadcast((fingerprint, has_moved))
-
-    overlay = shard(model, base, fitting.savings(opts), footprint.shards_base(opts))
-    policy = Policy(base, model, lora.blocks(model), lora.parameters(model), settings.scale, fingerprint, overlay)
-    policy.start = policy.snapshot() if has_moved or settings.rewrites_base else None
-    policy.start_is_base = settings.rewrites_base
-    return policy
-
-
-def shard(
-    model: Any, base: Base, savings: patches.Savings = patches.NO_SAVINGS, frozen: bool = True
-) -> patches.Overlay:
-    """Give a model our faster layers, prove that it can compute a shared token once, and apply FSDP2."""
-    blocks = lora.blocks(model)
-    overlay = patches.for_training(model, blocks, lora.layers(model), lora.experts(model), savings)
-    paths.choose(model, blocks, base)
-    fsdp.shard(model, blocks, base.dtype, ranks.device(), frozen)
-    return overlay
-
-
 def warm_up(opts: Options) -> Outcome:
     """The same loop on the rows' own replies. The engine gets weights only to evaluate."""
+    with addon("--mode sft"):
+        from lora_grpo.addons.sft import warm_up as sft
+
     with start(sft.options(opts)) as run:
-        learner = sft.WarmUp(run.trainer, run.task.train, run.opts)
+        learner = sft.WarmUp(run.trainer, packing.plan, run.task.train, run.opts)
         run.evaluator.nll = learner.nll
 
         def sft_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
@@ -273,11 +237,19 @@ def bench(opts: Options) -> None:
 def chat(opts: Options) -> None:
     """Talk to the run's newest checkpoint, or to the one that --checkpoint names."""
     with chatting.options(opts) as opts, start(opts) as run:
-        chatting.Conversation(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+        chatting.ChatSession(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+
+
+def report(opts: Options) -> None:
+    """Write a page on what the run learned, and on how it compares with others."""
+    with addon("--mode report"):
+        from lora_grpo.addons import report
+    report.write(opts.save_path, opts.compare)
 
 
 def main(opts: Options) -> None:
-    {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": merging.export}[opts.mode](opts)
+    modes = {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": export.export, "report": report}
+    modes[opts.mode](opts)
 
 
 if __name__ == "__main__":

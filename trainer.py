@@ -19,11 +19,11 @@ from engine import Group
 from lora_grpo import progress, ranks
 from lora_grpo.adapters import Adapter
 from lora_grpo.errors import FP16_OVERFLOW, RunError
-from lora_grpo.layers import paths
-from lora_grpo.layers.policy import Policy
-from lora_grpo.run import memory
-from lora_grpo.run.footprint import Sizes, shards_base
-from lora_grpo.run.scaling import LossScale
+from lora_grpo.model import paths
+from lora_grpo.model.sharded import Policy
+from lora_grpo.runtime import memory
+from lora_grpo.runtime.loss_scale import LossScale
+from lora_grpo.runtime.memory_estimate import Sizes, shards_base
 from options import Options
 from packing import Pass, Update
 
@@ -45,8 +45,8 @@ class Trainer:
         self._step, self._sums, norms = step, Counter(), []
         torch.manual_seed(hash((self._opts.seed, step, ranks.rank())) % 2**63)  # dropout repeats after a resume
         self.optimizer.param_groups[0]["lr"] = rate
-        if self.policy.parking:
-            self.policy.parking.come_back()
+        if self.policy.offload:
+            self.policy.offload.come_back()
         with self._moments_on_device(), self._base_gathered_once(updates):
             self._score_before_training([update for update in updates if update])
             with self.policy.dropping_out():
@@ -155,7 +155,7 @@ class Trainer:
     def _base_gathered_once(self, updates: Sequence[Update]) -> Iterator[None]:
         """Where there is room. The plain path's logits are too large to count on any."""
         policy, passes = self.policy, _passes(updates)
-        is_worth_asking = ranks.size() > 1 and passes and not policy.base.why_plain and shards_base(self._opts)
+        is_worth_asking = ranks.size() > 1 and passes and not policy.base.fallback_reason and shards_base(self._opts)
         if is_worth_asking and memory.fits_whole_base(self._sizes, passes, self._opts.gradient_checkpointing):
             with fsdp.kept_whole(policy.blocks):
                 yield

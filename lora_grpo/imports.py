@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from lora_grpo.errors import RunError
+
 _ours: dict[Path, ModuleType] = {}  # by file, since one that has a namesake is not kept in `sys.modules`
 
 
@@ -34,3 +36,14 @@ def _found_at(name: str) -> Path | None:
     else:
         origin = getattr(importlib.machinery.PathFinder.find_spec(name), "origin", None)
     return Path(origin).resolve() if origin else None
+
+
+@contextmanager
+def addon(needed_by: str) -> Iterator[None]:
+    """Around the import of an add-on, which a fork may have deleted. `needed_by` is the flag, or the kind of model."""
+    try:
+        yield
+    except ImportError as error:
+        if not (error.name or "").startswith("lora_grpo.addons"):
+            raise
+        raise RunError(f"{needed_by} needs an add-on that this copy of the recipe lacks: {error}") from None

@@ -118,7 +118,7 @@ class Reply:
         self.logprobs += logprobs
         self.mask += [1] * len(ids)
 
-    def add_answer(self, ids: Sequence[int]) -> None:
+    def append_observation(self, ids: Sequence[int]) -> None:
         """Append what the world said."""
         self.ids += ids
         self.logprobs += [0.0] * len(ids)
@@ -144,7 +144,7 @@ class Turn:
     stop_texts: tuple[str, ...] = ()  # in place of `Sampling.stop_texts`
 
 
-class World(Protocol):
+class Environment(Protocol):
     """The other side of one episode."""
 
     reply: Reply  # the episode with its branches, and the request's result once it is over
@@ -177,5 +177,5 @@ class Request:
     seed: int
     server: int | None = None  # which of this rank's servers must answer; any, by default
     replies: Future[list[Reply]] = field(default_factory=Future)
-    worlds: Sequence[World] = ()  # one for each reply; with none, a reply is a single turn
+    environments: Sequence[Environment] = ()  # one for each reply; with none, a reply is a single turn
     longest_own_prompt: int = 0  # tokens, if the worlds choose their turns' prompts themselves

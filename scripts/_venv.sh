@@ -8,7 +8,7 @@ export PATH="$ROOT/.venv/bin:$PATH"
 # `exec torchrun "$@"`, but a failed run's own message comes last, with no traceback of torchrun's below it.
 launch() {
   set_up_if_needed -- "$@"
-  exec python3 -P "$ROOT/lora_grpo/run/launch.py" "$@"
+  exec python3 -P "$ROOT/lora_grpo/cli/launch.py" "$@"
 }
 
 # An environment that can do the run is taken as it is, be it .venv or the user's own. The arguments are can_run.py's.

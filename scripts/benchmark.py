@@ -265,7 +265,7 @@ def _limit(work: _Work, prompt: float, reply: float, dtype: str) -> float:
     import torch
     import transformers
 
-    from lora_grpo.layers import matmul
+    from lora_grpo.model import matmul
 
     on_gpu = torch.cuda.is_available()
     size = 8192 if on_gpu else 2048
@@ -298,7 +298,7 @@ def _products_of_a_token(rows: int) -> float:
     """Seconds that SmolLM2-135M's matrix products take in one decode step, joined and packed as the engine has them."""
     import torch
 
-    from lora_grpo.layers import matmul
+    from lora_grpo.model import matmul
 
     width, inner, keys = _SMOL["hidden_size"], _SMOL["intermediate_size"], 3 * _SMOL["head_dim"]
     shapes = [(width + 2 * keys, width), (width, width), (2 * inner, width), (width, inner)] * 30
@@ -453,7 +453,7 @@ def _planning(args: argparse.Namespace) -> None:
         lengths = [rng.randint(1, 2048) for _ in range(16)]
         replies = [Reply([1] * n, [0.0] * n, True, token_advantages=[1.0] * n) for n in lengths]
         groups.append(Group(Prompt(number, "", "", ids, ids, [], "", {}), replies))
-    base: Any = SimpleNamespace(why_plain="", image_token=None)
+    base: Any = SimpleNamespace(fallback_reason="", image_token=None)
     for size in (1, 64):
         with patch("lora_grpo.ranks.rank", return_value=0), patch("lora_grpo.ranks.size", return_value=size):
             began = time.perf_counter()

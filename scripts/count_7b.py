@@ -21,13 +21,12 @@ import ckpt
 import fsdp
 import grpo
 import packing
-import train_colocate
 from lora_grpo.adapters import Adapter
 from lora_grpo.engines.sglang.engine import SglangEngine
-from lora_grpo.layers import models
 from lora_grpo.records import Group, Prompt, Reply
-from lora_grpo.run.rescue import Rescue
+from lora_grpo.runtime.emergency import EmergencyCheckpoint
 from options import Options
+from policy import describe, load_policy, lora_settings
 from sync import Sync
 from trainer import Trainer
 
@@ -70,15 +69,15 @@ def _step(trainer: Trainer, sync: Sync, saver: ckpt.Saver, opts: Options) -> Ite
 def _main(layers: int = 28) -> None:
     with tempfile.TemporaryDirectory() as folder:
         opts = Options.parse(["--pretrain", str(inputs.model("qwen2", Path(folder))), *_FLAGS.split()])
-        base = RandomBase(**vars(replace(models.describe(opts), config=qwen_7b(layers))))
+        base = RandomBase(**vars(replace(describe(opts), config=qwen_7b(layers))))
     counter = counting.Tally()
     with counting.as_rank_0_on_a_gpu(counter, _RANKS, _CARD_BYTES):
-        settings = train_colocate.lora_settings(opts)
-        policy = train_colocate.load_policy(base, settings, opts)
+        settings = lora_settings(opts)
+        policy = load_policy(base, settings, opts)
         # A mock's own methods would keep the weights that they are given.
         engine = Mock(external=True, load_weights=lambda bucket: None, load_adapter=_as_sglang_does)
         trainer, sync = Trainer(policy, opts), Sync(policy, settings, engine, opts)
-        saver = ckpt.Saver(trainer, settings, opts, Rescue(), dict, sync)
+        saver = ckpt.Saver(trainer, settings, opts, EmergencyCheckpoint(), dict, sync)
         for weight in policy.model.parameters():
             counter.memory.see(fsdp.local(weight).untyped_storage())
         with counter:

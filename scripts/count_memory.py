@@ -22,12 +22,13 @@ import fsdp
 import grpo
 import lora
 import packing
-import train_colocate
-from lora_grpo.layers import models, nf4
+from lora_grpo.addons import four_bits
+from lora_grpo.model import loading
 from lora_grpo.records import Group, Prompt, Reply, Request, Sampling
-from lora_grpo.run import fitting
-from lora_grpo.run.footprint import Footprint, Sizes
+from lora_grpo.runtime import memory
+from lora_grpo.runtime.memory_estimate import MemoryEstimate, Sizes
 from options import Options
+from policy import describe, load_policy, lora_settings
 from sync import Sync
 from trainer import Trainer
 
@@ -63,7 +64,7 @@ ROWS = [
 ]
 
 
-class _Weightless(models.Base):
+class _Weightless(loading.Base):
     def weights(self) -> Any:
         return self.skeleton().to("meta")
 
@@ -73,18 +74,18 @@ def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[
     opts = Options.parse(["--pretrain", str(inputs.model("qwen2", folder)), *_FLAGS.split(), *row.flags.split()])
     shapes: dict[str, Any] = dict(zip(_KEYS.split(), _QWEN[row.model], strict=True))
     config = transformers.Qwen2Config(**shapes | ({"num_hidden_layers": layers} if layers else {}))
-    base = _Weightless(**vars(replace(models.describe(opts), config=config, four_bits=None)))
-    base.four_bits = nf4.settings(base.skeleton()) if opts.load_in_4bit else None
-    skeleton, settings, room = base.skeleton(), train_colocate.lora_settings(opts), row.gigabytes * 1e9
+    base = _Weightless(**vars(replace(describe(opts), config=config, four_bits=None)))
+    base.four_bits = four_bits.settings(base.skeleton()) if opts.load_in_4bit else None
+    skeleton, settings, room = base.skeleton(), lora_settings(opts), row.gigabytes * 1e9
     adapted, has_flash = lora.targets(skeleton, settings), opts.dtype == "bf16"
     sizes = Sizes.of(base, skeleton, lora.blocks(skeleton), adapted, settings.rank)
-    estimate = fitting.fitted(Footprint(sizes, opts, _PROMPT, 1, room, True, has_flash), room, _HOST_BYTES)
+    estimate = memory.fitted(MemoryEstimate(sizes, opts, _PROMPT, 1, room, True, has_flash), room, _HOST_BYTES)
     opts, tally = estimate.opts, counting.Tally()
 
     with counting.as_rank_0_on_a_gpu(tally, 1, room, (8, 0) if has_flash else (7, 5)):
-        policy = train_colocate.load_policy(base, settings, opts)
+        policy = load_policy(base, settings, opts)
         trainer = Trainer(policy, opts)
-        sampler = engine.start(base, skeleton, adapted, opts, fitting.cache_bytes(estimate))
+        sampler = engine.start(base, skeleton, adapted, opts, memory.cache_bytes(estimate))
         sync = Sync(policy, settings, sampler, opts)
         for weight in policy.model.parameters():
             tally.memory.see(fsdp.local(weight).untyped_storage())
@@ -100,7 +101,7 @@ def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[
             rows = _sample(sampler, base, opts)
             sampling = tally.memory.take_peak()
             train(opts.generate_max_len)
-    spare = max(0, fitting.cache_bytes(estimate) - estimate.group_cache())  # which the engine may take for more groups
+    spare = max(0, memory.cache_bytes(estimate) - estimate.group_cache())  # which the engine may take for more groups
     return {
         "training": (tally.memory.take_peak(), estimate.training()),
         "sampling": (sampling, estimate.sampling() + spare),
@@ -108,7 +109,7 @@ def count(row: Row, folder: Path, layers: int | None = None) -> dict[str, tuple[
     }
 
 
-def _sample(sampler: Any, base: models.Base, opts: Options) -> int:
+def _sample(sampler: Any, base: loading.Base, opts: Options) -> int:
     """A step's requests, of which each reply ends at its second token: the host reads every token as 1."""
     prompts = [[number] * _PROMPT for number in range(opts.rollout_batch_size)]
     requests = [Request(Prompt(0, "", "", ids, ids, [], "", {}), 0) for ids in prompts]

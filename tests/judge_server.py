@@ -5,7 +5,7 @@ import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from lora_grpo import loop
+from lora_grpo import event_loop
 from lora_grpo.records import Prompt, Reply
 from options import Options
 from rewards import Rewards
@@ -69,7 +69,7 @@ def scored(texts, opening="", **flags):
     with closing(Rewards(opts.rewards, opts)) as rewards:
         rewards.load_weights("float32")
         prompt = Prompt(0, "row 1", opening, [], [], [], "", {}, QUESTION)
-        loop.run(rewards.score_group(prompt, group, rewards.weights))
+        event_loop.run(rewards.score_group(prompt, group, rewards.weights))
         return group, rewards.spent()
 
 

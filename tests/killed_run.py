@@ -25,7 +25,7 @@ import ckpt
 import train_colocate
 from lora_grpo import ranks
 from lora_grpo.errors import reported_once
-from lora_grpo.run import pulse
+from lora_grpo.runtime import heartbeat
 from options import Options
 
 
@@ -73,10 +73,10 @@ def plant(rank, after, function, call, action):
 
 
 def hurry_the_pulse(action):
-    pulse._BEAT_SECONDS = 0.02
+    heartbeat._BEAT_SECONDS = 0.02
     if action == "hang":  # such a run would wait for good
-        pulse._LATE_BEATS, warn = 200, pulse._warn
-        pulse._warn = lambda message: (warn(message), "has waited" in message and stop("SIGTERM"))
+        heartbeat._LATE_BEATS, warn = 200, heartbeat._warn
+        heartbeat._warn = lambda message: (warn(message), "has waited" in message and stop("SIGTERM"))
 
 
 def be_rank(rank, job, port, folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import train_colocate
 from lora_grpo import ranks
-from lora_grpo.run import memory
+from lora_grpo.runtime import memory
 from options import Options
 
 free = memory.free

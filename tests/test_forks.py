@@ -29,11 +29,11 @@ import grpo
 import packing
 import train_colocate
 from engine import Group, Reply
-from lora_grpo.layers import models
+from lora_grpo.logs import trajectories
 from lora_grpo.records import Prompt
-from lora_grpo.run import trajectories
-from lora_grpo.run.session import Session
+from lora_grpo.runtime.session import Session
 from options import Options
+from policy import describe
 from trainer import Trainer
 
 SECTIONS = re.findall(r"(?ms)^### (.*?)\n(.*?)(?=^##)", (ROOT / "docs/changing.md").read_text())
@@ -173,9 +173,9 @@ def train_without_an_engine(opts, groups, loss):
     """One step on replies that are given."""
     with Session(opts) as session:
         opts, settings = session.opts, train_colocate.lora_settings(opts)
-        base = models.describe(opts)
+        base = describe(opts)
         trainer = Trainer(train_colocate.load_policy(base, settings, opts), opts)
-        saver = ckpt.Saver(trainer, settings, opts, session.rescue, position=dict)
+        saver = ckpt.Saver(trainer, settings, opts, session.emergency, position=dict)
         trainer.train(packing.plan(groups, base, opts), loss, step=1, rate=opts.actor_learning_rate)
         return saver.save_final(1).parent
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # As docs/changing.md shows them, from the top. The package's loose files lie below all of these.
-LAYERS = ["run", "agents", "engines", "data", "grading", "layers", "user", "flags"]
+LAYERS = ["addons", "logs", "runtime", "engines", "data", "workers", "grading", "model", "cli"]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): file
     for file in [*ROOT.glob("*.py"), *ROOT.glob("lora_grpo/**/*.py")]

@@ -8,8 +8,8 @@ import torch
 from gpu_checks import plain
 from support import ROOT, assert_close, at_start, plain_logprobs, plain_model, replies, stored
 
-from lora_grpo.user import files
-from lora_grpo.user.workers import Workers
+from lora_grpo.workers import user_files
+from lora_grpo.workers.workers import Workers
 
 GAMES = ROOT / "tests/games.py"
 PEEK = "\ndef peek(expression): return eval(expression)\n"
@@ -28,7 +28,7 @@ def watching(file):
     """Keep the host alive over several runs. Gives a function that evaluates an expression in the user's file there."""
     with closing(Workers(1, 600)) as workers:
         thing = workers.load(f"{file}:peek", "")
-        yield lambda expression: workers.ask("", lambda: files.things[thing](expression))
+        yield lambda expression: workers.ask("", lambda: user_files.things[thing](expression))
 
 
 def turns_of(reply):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from lora_grpo.errors import RunError, first_line
-from lora_grpo.layers.vision import Images
+from lora_grpo.model.hooks import Images
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:

@@ -1,7 +1,13 @@
-"""Which column holds what: as the flags say, or else by the names that public data sets use."""
+r"""Which column holds what: as the flags say, or else by the names that public data sets use.
+
+--prompt_template: the user's message, with columns as {name}.
+
+Prompts are full of other braces, as in \boxed{}, \frac{1}{2} or JSON, and those stay as they are.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +17,21 @@ from lora_grpo.errors import RunError, notice
 
 if TYPE_CHECKING:
     from options import Options
+
+_NAME = r"\{([^\W\d][\w.-]*(?: [\w.-]+)*)\}"
+
+
+class PromptTemplate:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        # Nested JSON ends in }} too, so only a template that opens a doubled brace is read as str.format reads it.
+        self._pattern = re.compile(r"\{\{|\}\}|" + _NAME if "{{" in text else _NAME)
+        self.names = list(dict.fromkeys(name for name in self._pattern.findall(text) if name))
+
+    def fill(self, values: dict[str, str]) -> str:
+        """Braces in the values stay text."""
+        return self._pattern.sub(lambda found: values[found[1]] if found[1] else found[0][0], self._text)
+
 
 _PROMPTS = ("prompt", "question", "problem", "messages")
 _OTHER_PROMPTS = ("conversations", "conversation", "instruction", "query", "input")  # the first, if none above
@@ -58,7 +79,7 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
     prompt, response = opts.input_key or _prompt_column(sample), ""
     if opts.mode == "sft":
         prompt, response = _worked_columns(prompt, sample, opts)
-    if not (prompt or opts.prompt_template or opts.world_reads_rows):
+    if not (prompt or opts.prompt_template or opts.code_makes_prompts):
         raise RunError(
             f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
             "Set --input_key, or join several with --prompt_template."

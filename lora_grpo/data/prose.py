@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from lora_grpo.data.prompts import Prompts
+from lora_grpo.data.dataset import Prompts
 from lora_grpo.errors import RunError, notice
 from lora_grpo.grading.notation import LONGEST
 from lora_grpo.records import Prompt

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import escapes
-from lora_grpo.data import cells, choices, columns, golds, limits, messages, pictures, recorded
+from lora_grpo.addons import choices
+from lora_grpo.addons.sft import rejection_sampling
+from lora_grpo.addons.vision import pictures
+from lora_grpo.data import cells, columns, golds, limits, messages
 from lora_grpo.data.chat import IMAGE, Chat, Message, with_image_marks
+from lora_grpo.data.columns import PromptTemplate
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
-from lora_grpo.data.template import Template
 from lora_grpo.errors import RunError
 from lora_grpo.records import Prompt
 from lora_grpo.text import read_text
@@ -36,7 +39,7 @@ class Reader:
         if not sample:
             raise RunError(f"{table.source} has no rows" + (" that can be read" if table.faults else ""))
         self.columns = found = columns.find(table, sample, opts)
-        self._template = Template(opts.prompt_template)
+        self._template = PromptTemplate(opts.prompt_template)
         if opts.prompt_template:
             self._check_template(sample)
         self.choices = choices.find(table, self.columns, self._template.names)
@@ -65,7 +68,7 @@ class Reader:
         if images and marks not in (0, len(images)):
             raise ValueError(f"the prompt has {marks} {IMAGE} marks for {len(images)} images")
         says_something = any(message["content"].strip() for message in chat if message["role"] != "system")
-        if not (says_something or images or self.opts.world_reads_rows):  # its first observation completes the prompt
+        if not (says_something or images or self.opts.code_makes_prompts):  # its first observation completes the prompt
             raise ValueError(f"the prompt ({', '.join(self._prompt_columns)}) is empty")
 
         own_tools = messages.tool_schemas(self._nested(row, self.columns.tools))
@@ -134,7 +137,7 @@ class Reader:
         if messages.tool_schemas(cells.get(row, found.tools)):
             used.append(found.tools)
         used.append(columns.named(["data_source"], found.every))
-        used.append(columns.named([recorded.SEQUENCES], found.every))
+        used.append(columns.named([rejection_sampling.SEQUENCES], found.every))
         return list(dict.fromkeys(filter(None, used)))
 
     def stored_question(self, row: dict[str, Any]) -> str:
@@ -220,7 +223,7 @@ def needs_answers(opts: Options) -> bool:
     if opts.mode == "sft":  # only its evaluation reads them
         return False
     if not opts.rewards:
-        return not (opts.teacher or opts.world_reads_rows)
+        return not (opts.teacher or opts.code_makes_prompts)
     return opts.has_reward("accuracy")
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from lora_grpo.data import limits, pictures, unused
+from lora_grpo.addons.vision import pictures
+from lora_grpo.data import limits, unused
 from lora_grpo.data.chat import IMAGE, Chat
 from lora_grpo.data.golds import Gold
 from lora_grpo.data.rows import Reader, needs_answers
@@ -123,7 +124,7 @@ class _Screening:
         rest = {name: value for name, value in row.items() if name.lower() != self._reader.columns.images.lower()}
         whole = json.dumps(rest, sort_keys=True, default=_plain) + images
         # An environment may ask everyone the same, and keep the task in other columns.
-        question = hash(whole if opts.world_reads_rows else _asked(prompt) + images)
+        question = hash(whole if opts.code_makes_prompts else _asked(prompt) + images)
         if question in self._held_out:
             self._dropped["that repeat a held-out question"] += 1
             return
@@ -163,7 +164,7 @@ class _Screening:
             kept.missing_answer = f"{prompt.where}: {gold.doubt}"
         if gold.note:
             self._notes[gold.note] += 1
-        if not self._opts.world_reads_rows:  # it may show the model any column
+        if not self._opts.code_makes_prompts:  # it may show the model any column
             unused.check(self._reader, prompt)
         if not prompt.images and any(IMAGE in message["content"] for message in prompt.messages):
             self._stray_marks.append(prompt.where)

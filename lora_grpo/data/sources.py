@@ -10,10 +10,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lora_grpo.addons.sft import rejection_sampling
 from lora_grpo.arithmetic import ARITHMETIC, arithmetic
-from lora_grpo.data import columns, datafiles, recorded
+from lora_grpo.data import columns, datafiles
+from lora_grpo.data.columns import PromptTemplate
 from lora_grpo.data.datafiles import Table
-from lora_grpo.data.template import Template
 from lora_grpo.errors import RunError, notice
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def evaluation_tables(opts: Options, training: Sequence[Table]) -> list[Table]:
     lacking = []
     for source, trained_on in zip(listed(opts.prompt_data), training, strict=True):
         try:
-            if recorded.is_best(trained_on) or not datafiles.has_splits(source):
+            if rejection_sampling.is_best(trained_on) or not datafiles.has_splits(source):
                 raise datafiles.MissingSplit(f"{trained_on.source} is a single split")
             tables.append(_read(source, opts.eval_split, opts, "prompt_data"))
             tables[-1].name = trained_on.name
@@ -102,15 +103,15 @@ def name_apart(tables: Sequence[Table]) -> None:
 
 def _training_table(source: Any, opts: Options) -> Table:
     """A warm-up, and a bench of one, take the best of a run's trajectories. To RL they are rows like any other."""
-    steps = recorded.files(source) if opts.mode != "train" and isinstance(source, str) else []
+    steps = rejection_sampling.files(source) if opts.mode != "train" and isinstance(source, str) else []
     tables = (_read(file, opts.prompt_split, opts, "prompt_data") for file in steps or [source])
     first = next(tables)
-    if opts.mode == "train" or not (steps or recorded.is_trajectories(first)):
+    if opts.mode == "train" or not (steps or rejection_sampling.is_trajectories(first)):
         return first
     if opts.mode == "chat":  # their prompts have been through a template, and what is typed has not
-        keys = (opts.input_key or "prompt", opts.label_key, *Template(opts.prompt_template).names)
+        keys = (opts.input_key or "prompt", opts.label_key, *PromptTemplate(opts.prompt_template).names)
         return Table(first.name, "the chat", [{key: "..." for key in keys if key}], Path())
-    return recorded.best(source if steps else first.source, chain([first], tables))
+    return rejection_sampling.best(source if steps else first.source, chain([first], tables))
 
 
 def _read(source: Any, split: str, opts: Options, option: str) -> Table:
@@ -120,5 +121,5 @@ def _read(source: Any, split: str, opts: Options, option: str) -> Table:
         if split not in ("train", "test"):
             raise datafiles.MissingSplit(f"the built-in task has no {split} split (found train, test)")
         return Table(ARITHMETIC, f"{ARITHMETIC} ({split})", arithmetic(split), Path())
-    headers = columns.header_names(opts, Template(opts.prompt_template).names)
+    headers = columns.header_names(opts, PromptTemplate(opts.prompt_template).names)
     return datafiles.read(source, split, headers, opts.skip_bad_rows, opts.encoding)

@@ -130,11 +130,11 @@ def as_rank_0_on_a_gpu(
         "lora_grpo.ranks.gather": lambda value: [value] * ranks,
         "lora_grpo.ranks.barrier": Mock(),
         "lora_grpo.ranks.wait_for_device": synchronize,
-        "lora_grpo.run.memory.free": lambda: card_bytes - counter.memory.now,
+        "lora_grpo.runtime.memory.free": lambda: card_bytes - counter.memory.now,
         # These read the weights' values.
-        "lora_grpo.layers.models.fingerprint": lambda model: {},
-        "lora_grpo.layers.proof.why_not": lambda model, blocks, device: "",
-        "train_colocate.any": lambda halves: False,
+        "lora_grpo.model.loading.fingerprint": lambda model: {},
+        "lora_grpo.model.equivalence.why_not": lambda model, blocks, device: "",
+        "policy.any": lambda halves: False,
     }
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)

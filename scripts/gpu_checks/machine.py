@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 
 from lora_grpo.errors import RunError
-from lora_grpo.run import hardware
+from lora_grpo.runtime import hardware
 
 _PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "triton", "sglang", "sglang-kernel", "flashinfer-python")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gpu_checks import plain
 from lora_grpo import adapters
-from lora_grpo.layers.models import DTYPES
+from lora_grpo.model.loading import DTYPES
 
 _FP32_ERROR = 1e-4
 _ROUGH_ERRORS = 3  # times plain PEFT's own

@@ -24,15 +24,15 @@ import transformers
 import grpo
 import lora
 import packing
-import train_colocate
 from gpu_checks import inputs
 from gpu_checks.report import Report
 from lora_grpo import ranks
 from lora_grpo.errors import first_line
-from lora_grpo.layers import models
+from lora_grpo.model import loading
 from lora_grpo.records import Group, Prompt, Reply
-from lora_grpo.run import hardware
+from lora_grpo.runtime import hardware
 from options import Options
+from policy import describe, load_policy
 from trainer import Trainer
 
 _RANK = 64
@@ -82,7 +82,7 @@ def run(folder: Path, report: Report) -> None:
         work = Work(transformers.Qwen2Config(**_SMALL, num_hidden_layers=4, vocab_size=8192), 4, 128, 64)
     model = inputs.model("qwen2", folder)
     opts = Options.given(pretrain=model, micro_train_tokens=work.tokens, gradient_checkpointing=True)
-    base = replace(models.describe(opts), config=work.config)
+    base = replace(describe(opts), config=work.config)
     rate = _matmul_rate(base.dtype)
     report.say(
         f"{work.config.num_hidden_layers} layers of width {work.config.hidden_size} in {base.dtype}, rank {_RANK}; "
@@ -103,7 +103,7 @@ def run(folder: Path, report: Report) -> None:
             report.ok(f"profile/{name}", figures)
 
 
-class RandomBase(models.Base):
+class RandomBase(loading.Base):
     def weights(self) -> Any:
         with ranks.device():
             model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
@@ -111,9 +111,9 @@ class RandomBase(models.Base):
         return model
 
 
-def _ours(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
+def _ours(work: Work, base: loading.Base, opts: Any) -> Callable[[], Any]:
     ranks.start()
-    trainer = Trainer(train_colocate.load_policy(base, lora.Settings(_RANK), opts), opts)
+    trainer = Trainer(load_policy(base, lora.Settings(_RANK), opts), opts)
     ids = work.ids().tolist()
     prompt_ids = ids[0][: work.prompt_tokens]
     prompt = Prompt(0, "the profile's prompt", "", prompt_ids, prompt_ids, images=[], answer="", row={})
@@ -126,7 +126,7 @@ def _ours(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
     return lambda: trainer.train(packing.plan(groups, base, opts), grpo.pass_loss, 1, opts.actor_learning_rate)
 
 
-def _plain(work: Work, base: models.Base, opts: Any) -> Callable[[], Any]:
+def _plain(work: Work, base: loading.Base, opts: Any) -> Callable[[], Any]:
     model = base.weights().train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model = peft.get_peft_model(model, peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear"))

@@ -18,10 +18,11 @@ from lora_grpo.adapters import Adapter
 from lora_grpo.engines.builtin.engine import BuiltinEngine
 from lora_grpo.engines.builtin.step import Step
 from lora_grpo.errors import first_line
-from lora_grpo.layers import models
+from lora_grpo.model import loading
 from lora_grpo.records import Prompt, Reply, Request, Sampling
-from lora_grpo.run import hardware
+from lora_grpo.runtime import hardware
 from options import Options
+from policy import describe
 
 GRAPHS: dict[str, tuple[str, dict[str, Any]]] = {  # a family, and more options
     "graphs/fused": ("qwen3", {}),
@@ -37,7 +38,7 @@ _QWEN_1_5B: dict[str, Any] = dict(hidden_size=1536, intermediate_size=8960, num_
 _SMALL: dict[str, Any] = dict(hidden_size=192, intermediate_size=512, num_hidden_layers=4, vocab_size=8192)
 
 
-def started(base: models.Base, model: Any, may_copy: bool = False, cache_bytes: int = 2**32) -> BuiltinEngine:
+def started(base: loading.Base, model: Any, may_copy: bool = False, cache_bytes: int = 2**32) -> BuiltinEngine:
     """An engine on this model's own weights."""
     skeleton = base.skeleton()
     engine = BuiltinEngine(base, lora.linear(skeleton), list(lora.experts(skeleton)), False, may_copy, cache_bytes)
@@ -46,7 +47,7 @@ def started(base: models.Base, model: Any, may_copy: bool = False, cache_bytes: 
     return engine
 
 
-def random_adapter(base: models.Base, rank: int, seed: int) -> Adapter:
+def random_adapter(base: loading.Base, rank: int, seed: int) -> Adapter:
     skeleton, generator = base.skeleton(), torch.Generator().manual_seed(seed)
     lora.inject(skeleton, lora.Settings(rank))
     shapes = {name: half.shape for name, half in lora.parameters(skeleton).items()}
@@ -69,7 +70,7 @@ def check_graphs(names: list[str], folder: Path, report: Report) -> None:
         opts = Options.given(pretrain=str(inputs.model(family, folder)), **more)
         try:
             with hardware.tuned_for_device(opts):
-                graphed, figures = (_compare_long if name == _LONG else _compare)(models.describe(opts))
+                graphed, figures = (_compare_long if name == _LONG else _compare)(describe(opts))
         except Exception as error:
             report.failed(name, first_line(error), traceback.format_exc())
             continue
@@ -83,7 +84,7 @@ def check_graphs(names: list[str], folder: Path, report: Report) -> None:
             report.failed(name, "the engine gave up its graphs")
 
 
-def _compare(base: models.Base) -> tuple[BuiltinEngine, str]:
+def _compare(base: loading.Base) -> tuple[BuiltinEngine, str]:
     """Replies that end at different times, through a sync and a freed cache."""
     model, prompts = base.weights(), [[*range(5 + 3 * number)] for number in range(3)]
     plain, graphed = engines = started(base, model), started(base, model)
@@ -97,7 +98,7 @@ def _compare(base: models.Base) -> tuple[BuiltinEngine, str]:
     return graphed, f"{tokens} tokens are the plain step's"
 
 
-def _compare_long(base: models.Base) -> tuple[BuiltinEngine, str]:
+def _compare_long(base: loading.Base) -> tuple[BuiltinEngine, str]:
     """Steps that grow wider, and prompts that wait for a slot: first with replies that never stop, then as they do."""
     model, prompts, n = base.weights(), [[*range(5 + 3 * number)] for number in range(5)], 4
     config = base.config.get_text_config()
@@ -135,7 +136,7 @@ def profile(folder: Path, report: Report) -> None:
     sizes, prompt, tokens = (_QWEN_1_5B, 128, 256) if on_gpu else (_SMALL, 16, 16)
     config = transformers.Qwen2Config(**sizes, num_attention_heads=12, num_key_value_heads=2, tie_word_embeddings=True)
     opts = Options.given(pretrain=str(inputs.model("qwen2", folder)))
-    base = RandomBase(**vars(replace(models.describe(opts), config=config)))
+    base = RandomBase(**vars(replace(describe(opts), config=config)))
     model = base.weights().eval()
     engine = started(base, model)
     engine.load_adapter(random_adapter(base, 64, 0), 2.0)

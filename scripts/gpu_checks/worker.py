@@ -18,7 +18,7 @@ from lora_grpo.engines.sglang import engine as sglang_engine
 from lora_grpo.engines.sglang import launch
 from lora_grpo.engines.sglang.process import OwnServer
 from lora_grpo.errors import RunError, reported_once
-from lora_grpo.layers import proof
+from lora_grpo.model import equivalence
 from options import Options
 
 
@@ -52,7 +52,7 @@ def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
     gc.freeze()  # so that no collection below walks what was imported
-    flags, why_not = launch.flags, proof.why_not
+    flags, why_not = launch.flags, equivalence.why_not
 
     def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
         return flags(base, layers, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
@@ -66,7 +66,7 @@ def main(jobs: Path) -> None:
     with (
         patch.object(sglang_engine, "OwnServer", SharedServer.get),
         patch.object(launch, "flags", flags_for_every_run),
-        patch.object(proof, "why_not", shared_path_or_stop),
+        patch.object(equivalence, "why_not", shared_path_or_stop),
     ):
         for number, command_line in enumerate(command_lines):
             gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one

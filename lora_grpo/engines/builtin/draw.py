@@ -15,7 +15,7 @@ _NUCLEUS_SIZES = (64, 2048)  # on a CPU: how many of the likeliest tokens to loo
 _STRIDE, *_MIXERS = (x - 2**64 for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-class Dice:
+class RequestRng:
     """One reply's random numbers."""
 
     def __init__(self, seed: int, sample: int) -> None:
@@ -29,14 +29,14 @@ def noise_width(model: Any) -> int:
     return math.ceil(len(model.get_output_embeddings().weight) / _BLOCK) + _BLOCK
 
 
-def noise(dice: Sequence[Dice], steps: int, width: int, device: torch.device) -> Tensor:
+def noise(dice: Sequence[RequestRng], steps: int, width: int, device: torch.device) -> Tensor:
     """[steps, rows, width] exponential numbers. A GPU makes its own, since it would wait for the host's."""
     if device.type != "cpu":
         return _hashed(dice, steps, width, device)
     return torch.from_numpy(np.stack([one.generator.standard_exponential((steps, width)) for one in dice], 1)).float()
 
 
-def _hashed(dice: Sequence[Dice], steps: int, width: int, device: torch.device) -> Tensor:
+def _hashed(dice: Sequence[RequestRng], steps: int, width: int, device: torch.device) -> Tensor:
     """SplitMix64, whose n-th number needs no earlier one."""
     keys, used = torch.tensor([(one.key, one.used) for one in dice]).to(device).T[..., None]
     x = keys + (used * width + torch.arange(steps * width, device=device).view(steps, 1, width)) * _STRIDE

@@ -14,9 +14,9 @@ from lora_grpo.engines.builtin import fused
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.sampler import Sampler
 from lora_grpo.errors import RunError
-from lora_grpo.layers import matmul, patches, sharing
-from lora_grpo.layers.linear import Frozen
-from lora_grpo.layers.models import Base
+from lora_grpo.model import matmul, patches, prefix_sharing
+from lora_grpo.model.linear import Frozen
+from lora_grpo.model.loading import Base
 from lora_grpo.records import Request, Sampling
 
 
@@ -44,10 +44,10 @@ class BuiltinEngine:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(ranks.device()))
         self._products: list[fused.Product] = []
-        if not base.why_plain:
-            sharing.share(self._model)
+        if not base.fallback_reason:
+            prefix_sharing.share(self._model)
             self._products = fused.fuse(self._model)
-        self._copies = may_copy and not base.why_plain  # on the plain path, anything may read a layer's weight
+        self._copies = may_copy and not base.fallback_reason  # on the plain path, anything may read a layer's weight
         unfused = set(linear) - {name for product in self._products for name in product.layers}
         frozen = (name for name in unfused if isinstance(self._model.get_submodule(name), Frozen))
         self._packed = {adapters.weight_name(name) for name in frozen if self._copies}

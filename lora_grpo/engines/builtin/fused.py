@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from lora_grpo import adapters
 from lora_grpo.adapters import Adapter
 from lora_grpo.engines.builtin.step import Step
-from lora_grpo.layers import matmul
-from lora_grpo.layers.attention import Rule
-from lora_grpo.layers.linear import Frozen
+from lora_grpo.model import matmul
+from lora_grpo.model.attention import Rule
+from lora_grpo.model.linear import Frozen
 
 # The classes of transformers whose forward `Block` equals.
 FUSED = """LlamaDecoderLayer MistralDecoderLayer Qwen2DecoderLayer Qwen2MoeDecoderLayer Qwen3DecoderLayer

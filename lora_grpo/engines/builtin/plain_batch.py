@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lora_grpo.engines.builtin import draw
-from lora_grpo.engines.builtin.rows import Row
-from lora_grpo.layers import decoder
+from lora_grpo.engines.builtin.scheduler import Row
+from lora_grpo.model import prefix_sharing
 from lora_grpo.records import Prompt, Sampling, Turn
 
 
@@ -18,7 +18,7 @@ class _Cohort:
 
     def __init__(self, model: Any, ids: list[int], size: int) -> None:
         self._model, self._cache, self.size, self.length = model, None, size, len(ids)
-        self._unread = torch.tensor([ids] * size).to(decoder.device(model))
+        self._unread = torch.tensor([ids] * size).to(prefix_sharing.device(model))
 
     def logits(self, tokens: list[int] | None = None) -> Tensor:
         """After the first ids, or after one more token in each row."""
@@ -39,7 +39,7 @@ class PlainBatch:
     ahead = 1
 
     def __init__(self, model: Any) -> None:
-        self._model, self.device, self.noise_width = model, decoder.device(model), draw.noise_width(model)
+        self._model, self.device, self.noise_width = model, prefix_sharing.device(model), draw.noise_width(model)
         self._seats: dict[Row, tuple[_Cohort, int]] = {}
 
     def read(self, rows: Sequence[Row], to_come: Sequence[Prompt]) -> Tensor:

@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor
 
-from lora_grpo.engines.builtin.rows import Row
-from lora_grpo.layers import decoder, segments
-from lora_grpo.layers.head import Head
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.segments import Segment
-from lora_grpo.layers.tree import Tree
+from lora_grpo.engines.builtin.scheduler import Row
+from lora_grpo.model import prefix_sharing, segments
+from lora_grpo.model.head import Head
+from lora_grpo.model.loading import Base
+from lora_grpo.model.segments import Segment
+from lora_grpo.model.tree import Tree
 from lora_grpo.records import Prompt, Request, Source
 
 _PASS_TOKENS = 1024  # unless one segment is longer
@@ -24,11 +24,11 @@ _Key = tuple[Request, tuple[Source, ...], tuple[int, ...]]  # a group, and the i
 def example(model: Any) -> Segment:
     """One computed token."""
     token = Segment([0])
-    decoder.hidden_states(model, None, Tree([token], decoder.device(model), keep=True))
+    prefix_sharing.hidden_states(model, None, Tree([token], prefix_sharing.device(model), keep=True))
     return token
 
 
-def long_beginning(prompts: Sequence[Prompt], image_token: int | None) -> Segment | None:
+def long_prefix(prompts: Sequence[Prompt], image_token: int | None) -> Segment | None:
     """What all of these prompts begin with, if that is long."""
     roots = {last.lineage()[0] for last in segments.of_prompts(prompts, image_token)}
     root = roots.pop()
@@ -51,7 +51,7 @@ class Prefill:
         new = {key: prompt for key, prompt in distinct.items() if key not in lasts}
         prompts, token = list(new.values()), self._base.image_token
         if prompts and not self.common:  # an agent's prompts may have nothing in common with the data's
-            self.common = long_beginning([*prompts, *to_come], token) or long_beginning(prompts, token)
+            self.common = long_prefix([*prompts, *to_come], token) or long_prefix(prompts, token)
         lasts.update(zip(new, segments.of_prompts(prompts, token, self.common), strict=True))
         self._lasts.update(lasts)
         return [lasts[key] for key in keys]
@@ -74,8 +74,8 @@ class Prefill:
             passes[-1].append(segment)
             room -= len(segment.ids)
         for some in passes:
-            tree = Tree(some, decoder.device(self._model), keep=True)
-            hidden = decoder.hidden_states(self._model, self._base.images, tree)
+            tree = Tree(some, prefix_sharing.device(self._model), keep=True)
+            hidden = prefix_sharing.hidden_states(self._model, self._base.images, tree)
             places = [tree.first[segment] + len(segment.ids) - 1 for segment in some]
             self._ends.update(zip(some, hidden[places], strict=True))
         number = {last: number for number, last in enumerate(dict.fromkeys(lasts))}

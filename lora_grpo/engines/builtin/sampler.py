@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from lora_grpo.engines.builtin import prefill, stores
-from lora_grpo.engines.builtin.decoding import Capacity, Decoding, even_rows
+from lora_grpo.engines.builtin import kv_cache, prefill
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.plain_batch import PlainBatch
+from lora_grpo.engines.builtin.scheduler import Capacity, Decoding, even_rows
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
-from lora_grpo.layers import decoder, matmul
-from lora_grpo.layers.head import Head
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.paths import PlainPath
-from lora_grpo.layers.segments import Segment
+from lora_grpo.model import matmul, prefix_sharing
+from lora_grpo.model.head import Head
+from lora_grpo.model.loading import Base
+from lora_grpo.model.paths import PlainPath
+from lora_grpo.model.segments import Segment
 from lora_grpo.records import Request, Sampling
 
 _CPU_ROWS, _GPU_ROWS = 64, 512  # enough to keep the matrix unit busy
@@ -41,12 +41,12 @@ class Sampler:
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> None:
         n, tokenizer = sampling.n, self._base.tokenizer
-        if self._base.why_plain:  # more cohorts than one would not share a single product
+        if self._base.fallback_reason:  # more cohorts than one would not share a single product
             PlainPath(self._base).refuse_images(request.prompt for request in requests)
             return Decoding(PlainBatch(self._model), tokenizer, requests, sampling, Capacity(n, n, n)).run()
 
-        device, episodes = decoder.device(self._model), any(request.worlds for request in requests)
-        capacity = (self._gpu_capacity if stores.few_shapes(device) else self._cpu_capacity)(requests, sampling)
+        device, episodes = prefix_sharing.device(self._model), any(request.environments for request in requests)
+        capacity = (self._gpu_capacity if kv_cache.few_shapes(device) else self._cpu_capacity)(requests, sampling)
         batch = self._batch(capacity.slots, sampling.max_tokens)
         batch.begin(episodes)
         Decoding(batch, tokenizer, requests, sampling, capacity).run()
@@ -66,7 +66,7 @@ class Sampler:
     def _prompt_tokens(self, requests: Sequence[Request]) -> tuple[int, int]:
         """Of the long beginning that all prompts share, if any, and of the longest prompt after it."""
         prompts = [request.prompt for request in requests]
-        common = prefill.long_beginning(prompts, self._base.image_token)
+        common = prefill.long_prefix(prompts, self._base.image_token)
         shared = common.end if common else 0
         return shared, max(len(prompt.ids) for prompt in prompts) - shared
 
@@ -76,7 +76,9 @@ class Sampler:
         a_row = states + a_token * (sampling.max_tokens + 2 * prompt / n)  # a prompt is held as read, and on a shelf
         most = max(n, int(self._cache_bytes / a_row))
         rows = even_rows(len(requests), n, min(_CPU_ROWS, most))
-        slots = min(most, n * len(requests)) if requests[0].worlds else rows  # a row keeps its slot while it is away
+        slots = (
+            min(most, n * len(requests)) if requests[0].environments else rows
+        )  # a row keeps its slot while it is away
         return Capacity(rows, slots, slots)
 
     def _gpu_capacity(self, requests: Sequence[Request], sampling: Sampling) -> Capacity:
@@ -90,11 +92,11 @@ class Sampler:
 
         def needs(capacity: Capacity) -> int:
             prompts, longest = (capacity.slots, own_prompt) if own_prompt else (capacity.groups, prompt)
-            tokens = stores.tokens_on_gpu(capacity.slots, sampling.max_tokens, prompts, longest)
-            tokens += stores.tokens_on_gpu(0, 0, 1, max(shared, longest))  # a beginning that only some prompts share
+            tokens = kv_cache.tokens_on_gpu(capacity.slots, sampling.max_tokens, prompts, longest)
+            tokens += kv_cache.tokens_on_gpu(0, 0, 1, max(shared, longest))  # a beginning that only some prompts share
             return a_token * tokens + states * capacity.slots + _LOGIT_BYTES * vocabulary * capacity.rows
 
-        most = len(requests) if requests[0].worlds else min(len(requests), max(1, _GPU_ROWS // n))
+        most = len(requests) if requests[0].environments else min(len(requests), max(1, _GPU_ROWS // n))
         choices = map(with_slots_for, range(most, 1, -1))
         return next((choice for choice in choices if needs(choice) <= self._cache_bytes), with_slots_for(1))
 

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_grpo.engines.builtin import draw, stores
+from lora_grpo.engines.builtin import draw, kv_cache
 from lora_grpo.engines.builtin.graphs import Graphs
+from lora_grpo.engines.builtin.kv_cache import KvCache, PrefixCache, batch_size, joined
 from lora_grpo.engines.builtin.prefill import Prefill
-from lora_grpo.engines.builtin.rows import Row
+from lora_grpo.engines.builtin.scheduler import Row
 from lora_grpo.engines.builtin.step import Cursor, Grid, Seat, Shape, Step
-from lora_grpo.engines.builtin.stores import Own, Shelf, batch_size, joined
-from lora_grpo.layers import decoder
-from lora_grpo.layers.head import Head
-from lora_grpo.layers.models import Base
-from lora_grpo.layers.segments import Segment
-from lora_grpo.layers.tree import State
+from lora_grpo.model import prefix_sharing
+from lora_grpo.model.head import Head
+from lora_grpo.model.loading import Base
+from lora_grpo.model.segments import Segment
+from lora_grpo.model.tree import State
 from lora_grpo.records import Prompt, Sampling, Turn
 
 _GPU_AHEAD = 8
@@ -44,9 +44,12 @@ class SharedBatch:
     def __init__(self, model: Any, base: Base, head: Head, example: Segment, slots: int, tokens: int, graphs: Graphs):
         """`example` is one computed token, which shows what each layer keeps."""
         self._model, self._base, self._head, self._graphs = model, base, head, graphs
-        self.device, self.noise_width = decoder.device(model), draw.noise_width(model)
-        self.own = Own(example, slots, tokens, self.device)
-        self._shelves = Shelf(example, self.device), Shelf(example, self.device)  # prompts, and their beginning
+        self.device, self.noise_width = prefix_sharing.device(model), draw.noise_width(model)
+        self.own = KvCache(example, slots, tokens, self.device)
+        self._shelves = (
+            PrefixCache(example, self.device),
+            PrefixCache(example, self.device),
+        )  # prompts, and their beginning
         self._steps: dict[Shape, Step] = {}
         self._shape: Shape  # of the current step
         self.begin(episodes=False)
@@ -54,7 +57,7 @@ class SharedBatch:
     def begin(self, episodes: bool) -> None:
         """Forget the last call's tokens."""
         cannot_go_back = episodes and self.own.states  # to the end of a turn, from the tokens after it
-        self.ahead = _GPU_AHEAD if stores.few_shapes(self.device) and not cannot_go_back else 1
+        self.ahead = _GPU_AHEAD if kv_cache.few_shapes(self.device) and not cannot_go_back else 1
         self._prefill = Prefill(self._model, self._base, self._head)
         self._held: dict[Row, _Held] = {}
         self._rows: Sequence[Row] = ()  # that the current step holds
@@ -168,7 +171,7 @@ class SharedBatch:
             for held in movers.values():
                 held.slot = moves[held.slot]
 
-    def _seat(self, rows: Sequence[_Held], size: int) -> list[tuple[Shelf, Grid, list[Seat | None]]]:
+    def _seat(self, rows: Sequence[_Held], size: int) -> list[tuple[PrefixCache, Grid, list[Seat | None]]]:
         """Each shelf that is in use, with each row's seat at it."""
         common = self._prefill.common
         starts = {
@@ -188,8 +191,8 @@ class SharedBatch:
         return seatings
 
     def _at(
-        self, shelf: Shelf, readers: Sequence[tuple[int, Segment, int] | None], size: int
-    ) -> tuple[Shelf, Grid, list[Seat | None]]:
+        self, shelf: PrefixCache, readers: Sequence[tuple[int, Segment, int] | None], size: int
+    ) -> tuple[PrefixCache, Grid, list[Seat | None]]:
         """A reader is a slot, its piece's last segment, and the piece's start."""
         entries = {slot: shelf.entry[last] for slot, last, _ in filter(None, readers)}
         seats, rest = divmod(size, shelf.entries)

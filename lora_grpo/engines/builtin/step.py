@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from lora_grpo.engines.builtin import draw
-from lora_grpo.engines.builtin.stores import Own, OwnReader, Shelf, ShelfReader, joined
-from lora_grpo.layers import attention, decoder
-from lora_grpo.layers.attention import Rule
-from lora_grpo.layers.head import Head
-from lora_grpo.layers.tree import Recurrence
+from lora_grpo.engines.builtin.kv_cache import KvCache, KvCacheReader, PrefixCache, PrefixCacheReader, joined
+from lora_grpo.model import attention, prefix_sharing
+from lora_grpo.model.attention import Rule
+from lora_grpo.model.head import Head
+from lora_grpo.model.tree import Recurrence
 
 _NEVER = 2**40  # the place of padding: it lies in every token's future
 _UNSEEN = torch.finfo(torch.float32).min  # not infinite, or an idle row, which may see nothing, would be NaN
@@ -65,12 +65,12 @@ class Cursor:
 
 
 class Step:
-    def __init__(self, model: Any, head: Head, own: Own, shelves: Sequence[Shelf], shape: Shape) -> None:
+    def __init__(self, model: Any, head: Head, own: KvCache, shelves: Sequence[PrefixCache], shape: Shape) -> None:
         self._decoder, self._head, self._own, self._shape = model.get_decoder(), head, own, shape
         rows, device = shape.rows, own.device
-        self._reader = OwnReader(own, rows, shape.width)
+        self._reader = KvCacheReader(own, rows, shape.width)
         self._shelves = [
-            ShelfReader(shelf, rows, grid.seats, grid.in_order, device)
+            PrefixCacheReader(shelf, rows, grid.seats, grid.in_order, device)
             for shelf, grid in zip(shelves, shape.grids, strict=True)
         ]
         self._widths = [shape.width, *(shelf.width for shelf in self._shelves)]
@@ -79,7 +79,7 @@ class Step:
         self._table = torch.zeros(5, rows, dtype=torch.long, device=device)
         self.tokens, self._indices, self._now, self._positions, self._going = self._table
         self._places = torch.zeros(rows, 1, sum(self._widths), dtype=torch.long, device=device)  # of the keys
-        self._given = decoder.text_inputs(self._positions[None])
+        self._given = prefix_sharing.text_inputs(self._positions[None])
         self._seen, self._unseen = torch.tensor([0, _UNSEEN]).to(device)
         self.noise = torch.ones(rows, draw.noise_width(model), device=device)
         self.logps = torch.zeros(rows, device=device)
@@ -121,7 +121,7 @@ class Step:
         return self.read(layer, query, joined(key[0], value[0]), key.shape[1], rule).view(1, *query.shape[:2], -1)
 
     def read(self, layer: int, query: Tensor, keys_values: Tensor, key_heads: int, rule: Rule) -> Tensor:
-        """The same from [rows, heads, dim], and what `Own.write` takes, to [rows, all heads' channels]."""
+        """The same from [rows, heads, dim], and what `KvCache.write` takes, to [rows, all heads' channels]."""
         self._own.write(layer, self._addresses[layer], keys_values)
         rows, _, dim = query.shape
         query = query.view(rows, key_heads, -1, 1, dim).transpose(0, 1)

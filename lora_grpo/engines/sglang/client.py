@@ -13,7 +13,7 @@ import socket
 import sys
 from typing import Any
 
-from lora_grpo.loop import run
+from lora_grpo.event_loop import run
 
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 2  # SGLang closes a connection that has been idle for 5

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_grpo import loop, ranks
+from lora_grpo import event_loop, ranks
 from lora_grpo.adapters import PEFT_PREFIX, Adapter
 from lora_grpo.engines.sglang import handles, install, launch, naming
 from lora_grpo.engines.sglang.pool import Host, Job, Pool
@@ -25,7 +25,7 @@ from lora_grpo.engines.sglang.process import OwnServer
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.engines.sglang.turns import Turns
 from lora_grpo.errors import notice
-from lora_grpo.layers.models import Base
+from lora_grpo.model.loading import Base
 from lora_grpo.records import Request, Sampling
 
 if TYPE_CHECKING:
@@ -87,12 +87,12 @@ class SglangEngine:
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> None:
         for request in requests:
             job = Job(request, self._live)
-            loop.start(self._pool.run(job, partial(self._turns.sample, job, sampling)))
+            event_loop.start(self._pool.run(job, partial(self._turns.sample, job, sampling)))
 
     # Weights
 
     def begin_update(self) -> None:
-        loop.run(self._pool.drain())
+        event_loop.run(self._pool.drain())
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         with handles.shareable_memory():
@@ -133,7 +133,7 @@ class SglangEngine:
             tensors = {PEFT_PREFIX + key: half.to("cpu", copy=True, non_blocking=True) for key, half in adapter.items()}
             ranks.wait_for_device()
             text = handles.by_value(tensors) if self._remote else ""  # a reference serves only one reader
-            loop.run(self._pool.add_adapter(name, (config, lambda: text or handles.by_reference(tensors))))
+            event_loop.run(self._pool.add_adapter(name, (config, lambda: text or handles.by_reference(tensors))))
         self._live = name
         ranks.barrier()
 
@@ -153,7 +153,7 @@ class SglangEngine:
         self._pool.close()
 
     def _call(self, path: str, body: dict[str, Any]) -> None:
-        loop.run(self._pool.call(path, body))
+        event_loop.run(self._pool.call(path, body))
         ranks.barrier()
 
 

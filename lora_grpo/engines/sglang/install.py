@@ -10,7 +10,7 @@ import torch
 
 from lora_grpo import ranks
 from lora_grpo.errors import notice
-from lora_grpo.layers.models import Base, stored_quantisation
+from lora_grpo.model.loading import Base, stored_quantisation
 
 VERSION = "1.0.1"
 # `pip install --no-deps sglang` lacks these modules. The first are in sglang_cpu/requirements.txt.

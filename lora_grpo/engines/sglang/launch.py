@@ -19,7 +19,7 @@ import torch
 from lora_grpo import adapters, ranks
 from lora_grpo.engines.sglang import naming
 from lora_grpo.errors import notice
-from lora_grpo.layers.models import Base
+from lora_grpo.model.loading import Base
 
 if TYPE_CHECKING:
     from options import Options

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from lora_grpo import loop
+from lora_grpo import event_loop
 from lora_grpo.engines.sglang.server import Server, ServerError
 from lora_grpo.errors import RunError, first_line, notice
 from lora_grpo.records import Reply, Request
@@ -70,14 +70,14 @@ class Pool:
 
     def add(self, host: Host) -> None:
         self.hosts.append(host)
-        self._watchers.append(loop.start(self._watch(host)))
-        loop.allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
+        self._watchers.append(event_loop.start(self._watch(host)))
+        event_loop.allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
 
     def close(self) -> None:
         """Leave a user's servers as they were, and stop our own."""
         for watcher in self._watchers:
             watcher.cancel()
-        loop.run(self._leave())
+        event_loop.run(self._leave())
         for host in self.hosts:
             host.server.stop()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from lora_grpo import loop
+from lora_grpo import event_loop
+from lora_grpo.cli import values
 from lora_grpo.engines.sglang import client
 from lora_grpo.errors import RunError, first_line, notice
-from lora_grpo.flags import logins
 
 _CALL_SECONDS = 600
 _HEALTH_SECONDS = 30
@@ -29,7 +29,7 @@ class Server:
     def __init__(self, url: str, key: str) -> None:
         self.url, self._key = url.rstrip("/"), key
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        if login := logins.of(url):  # for a proxy in front of it
+        if login := values.of(url):  # for a proxy in front of it
             if key:
                 raise self.failure("has a login in --engine_url, but $SGLANG_ADMIN_API_KEY needs the same header")
             self._headers = {"Authorization": f"Basic {base64.b64encode(unquote(login).encode()).decode()}"}
@@ -71,7 +71,7 @@ class Server:
 
     def call(self, path: str, body: Any = None, timeout: float | None = _CALL_SECONDS) -> Any:
         """`ask`, from any thread but the event loop's."""
-        return loop.run(self.ask(path, body, timeout))
+        return event_loop.run(self.ask(path, body, timeout))
 
     async def healthy(self) -> bool:
         """Whether it has produced any token within about 20 seconds."""

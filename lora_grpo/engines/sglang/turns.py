@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from lora_grpo.engines.sglang.pool import Job, Pool
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.errors import RunError, notice
-from lora_grpo.layers.models import Base
+from lora_grpo.model.loading import Base
 from lora_grpo.records import Prompt, Reply, Sampling, Turn
 
 _LONGEST_REPEAT = 512  # that SGLang allows in a stop pattern
@@ -40,17 +40,17 @@ class Turns:
 
     async def sample(self, job: Job, sampling: Sampling) -> list[Reply]:
         request = job.request
-        if not request.worlds:
+        if not request.environments:
             replies = [Reply([], [], finished=False) for _ in range(sampling.n)]
             turns = [Turn(request.prompt, reply, sampling.max_tokens, sampling.stop_texts) for reply in replies]
             await self._take_turns(job, sampling, turns, request.seed)
             return replies
 
-        coming = [world.next_turn() for world in request.worlds]
+        coming = [world.next_turn() for world in request.environments]
         firsts = [turn for future in coming if future.done() and (turn := future.result())]
         if len(firsts) == len(coming) and all(_are_alike(turn, firsts[0]) for turn in firsts):
             await self._take_turns(job, sampling, firsts, request.seed)
-            coming = [world.next_turn() for world in request.worlds]
+            coming = [world.next_turn() for world in request.environments]
         episodes = [
             asyncio.create_task(self._play(job, sampling, number, future)) for number, future in enumerate(coming)
         ]
@@ -59,7 +59,7 @@ class Turns:
         finally:
             for episode in episodes:
                 episode.cancel()  # the others, if one has failed
-        return [world.reply for world in request.worlds]
+        return [world.reply for world in request.environments]
 
     async def _play(self, job: Job, sampling: Sampling, number: int, coming: Future[Turn | None]) -> None:
         """One episode, from the turn that is coming to its end."""
@@ -69,7 +69,7 @@ class Turns:
                 return
             if not (turn.prompt.images and self._holds_placeholder(turn.reply.ids)):
                 await self._take_turns(job, sampling, [turn], _seed(job.request.seed, number, count))
-            coming = job.request.worlds[number].next_turn()
+            coming = job.request.environments[number].next_turn()
 
     async def _take_turns(self, job: Job, sampling: Sampling, turns: list[Turn], seed: int) -> None:
         """Sample turns that are alike."""

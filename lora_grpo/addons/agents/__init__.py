@@ -1,0 +1,1 @@
+"""Episodes of tools, environments and agents."""

@@ -1,0 +1,115 @@
+"""The HTTP server that agents talk to. It listens on loopback, and a request's key says whose episode it is."""
+
+import json
+import resource
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from lora_grpo import event_loop
+from lora_grpo.addons.agents import completions, responses
+from lora_grpo.addons.agents.completions import Answer, ApiError, Body, ChatRequest
+from lora_grpo.addons.agents.function import KEY_PREFIX
+from lora_grpo.data import limits
+from lora_grpo.data.tool_calls import Message
+
+_MOST_BYTES = 32 * 2**20  # of a request; images take most
+_SOCKETS = 16384  # an episode may have several calls under way
+_CHAT, _RESPONSES, _MODELS = "/v1/chat/completions", "/v1/responses", "/v1/models"
+
+Answering = Callable[[ChatRequest, bool], Awaitable[Answer]]  # it is told whether the client calls this a retry
+
+
+@dataclass
+class _Caller:
+    answer: Answering
+    responses: dict[str, list[Message]] = field(default_factory=dict)  # for previous_response_id
+
+
+class Endpoint:
+    """Making it starts it; leave it with `close`."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._callers: dict[str, _Caller] = {}  # by key
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        event_loop.allow_sockets(_SOCKETS)
+        self._runner = event_loop.run(self._start())
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+
+    def admit(self, answer: Answering) -> str:
+        """A new key, whose requests go to `answer`."""
+        key = KEY_PREFIX + secrets.token_hex(24)
+        self._callers[key] = _Caller(answer)
+        return key
+
+    def revoke(self, key: str) -> None:
+        self._callers.pop(key, None)
+
+    def close(self) -> None:
+        event_loop.run(self._runner.cleanup())
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+
+    async def _start(self) -> web.BaseRunner:
+        # A handler is cancelled when its client hangs up. That is how an episode knows which replies were not seen.
+        runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=_SOCKETS).start()
+        return runner
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        try:
+            response = await self._respond(request)
+        except ApiError as refused:
+            response = web.json_response(refused.body, status=refused.status)
+        response.force_close()  # agents seldom close their clients, whose sockets would pile up
+        return response
+
+    async def _respond(self, request: web.BaseRequest) -> web.Response:
+        caller = self._callers.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        if not caller:
+            raise wrong_key()
+        if (request.method, request.path) == ("GET", _MODELS):
+            model = {"id": self._model, "object": "model", "created": 0, "owned_by": "lora-grpo"}
+            return web.json_response({"object": "list", "data": [model]})
+        if request.method != "POST" or request.path not in (_CHAT, _RESPONSES):
+            raise ApiError(f"there is only POST {_CHAT}, POST {_RESPONSES} and GET {_MODELS}", status=404)
+
+        is_chat, history = request.path == _CHAT, []
+        try:
+            body = {"model": self._model} | await _body(request)
+            if not is_chat:
+                history = responses.history(body, caller.responses)
+            ask = completions.read(body if is_chat else responses.as_chat(body, history))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ApiError(f"the request is not in OpenAI's shape: {error!r:.200}") from error
+        answer = await caller.answer(ask, request.headers.get("X-Stainless-Retry-Count", "0") != "0")
+        if not is_chat:
+            caller.responses[responses.response_id(answer)] = [*history, answer.message]
+        if body.get("stream"):
+            return _stream(completions.chunks(answer, body) if is_chat else responses.events(answer, body))
+        return web.json_response(completions.completion(answer, body) if is_chat else responses.response(answer, body))
+
+
+def wrong_key() -> ApiError:
+    message = "the API key is wrong, or its episode has ended. Use the `api_key` that the agent is called with."
+    return ApiError(message, code="invalid_api_key", status=401)
+
+
+async def _body(request: web.BaseRequest) -> Body:
+    try:
+        body = json.loads(await request.clone(client_max_size=_MOST_BYTES).read())
+    except web.HTTPRequestEntityTooLarge as error:
+        raise ApiError(f"the request is larger than the limit of {_MOST_BYTES // 2**20} MB", status=413) from error
+    try:
+        limits.check_row(body)
+    except ValueError as error:
+        raise ApiError(str(error).replace("the row", "the request")) from error
+    body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))  # no tokenizer takes a surrogate
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def _stream(events: Iterable[str]) -> web.Response:
+    return web.Response(text="".join(events), content_type="text/event-stream")

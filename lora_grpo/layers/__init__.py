@@ -1,1 +1,0 @@
-"""How each kind of layer computes a shared token once, and the kernels under that."""

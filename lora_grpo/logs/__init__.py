@@ -1,0 +1,1 @@
+"""What a run records: metrics, evaluations, replies and the model card."""

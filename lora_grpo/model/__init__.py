@@ -1,0 +1,1 @@
+"""The base model: loading it, and computing a prefix once however many replies follow it."""

@@ -1,0 +1,1 @@
+"""What surrounds a run: signals, the emergency checkpoint, atomic files and memory."""

@@ -1,0 +1,150 @@
+"""What the console shows of a run: its progress on a terminal, a line a step, and what to expect."""
+
+import os
+import pty
+import re
+import sys
+import termios
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from statistics import fmean
+
+import pytest
+from processes import wait_for
+from support import REWARD, adapter, assert_close, metrics, replies, run
+
+from lora_grpo import progress
+from lora_grpo.errors import notice
+from lora_grpo.logs import log, outlook
+from lora_grpo.runtime import memory
+
+REWARDS = """
+def silence(response, answer, row): return 1 / (1 + len(response))
+def picky(response, answer, row): return ord(response[0]) % 7
+def same(response, answer, row): return 1
+"""
+
+
+@contextmanager
+def terminal(monkeypatch):
+    """Standard output goes to a real pseudo-terminal. Gives a function that returns all that it has been sent."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 200))
+    received = bytearray()
+
+    def read():
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                received.extend(chunk)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    with open(theirs, "w", encoding="utf-8") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", file)
+        patch.setattr(progress, "_SECONDS", 0.002)
+        yield lambda: received.decode(errors="replace")
+    reader.join()
+    os.close(ours)
+
+
+def screen(sent):
+    """The lines that remain in sight, where a carriage return writes over what was there."""
+    lines = []
+    for line in sent.split("\n"):
+        shown = ""
+        for piece in line.split("\r"):
+            shown = piece + shown[len(piece) :]
+        lines.append(shown.rstrip())
+    return lines
+
+
+def without_figures(lines):
+    return [re.sub(r"[\d.]+(e-\d+)?", "N", line).rstrip() for line in lines]
+
+
+def test_a_terminal_shows_each_stage_and_keeps_just_what_a_log_holds(llama, tmp_path, monkeypatch, capsys):
+    more = "--max_steps 2 --eval_steps 2 --max_eval_samples 5 --max_samples 9"
+    run(llama, tmp_path / "1", more)
+    log = capsys.readouterr().out
+    with terminal(monkeypatch) as sent:
+        run(llama, tmp_path / "2", more)
+    assert "\r" not in log and without_figures(screen(sent())) == without_figures(log.split("\n"))
+    for stage in (
+        "loading of the weights",
+        r"evaluation of step 0 [^\r]* \d/5 groups",
+        r"sampling of step \d [^\r]* \d/3 groups",
+        r"training of step \d [^\r]* \d/\d passes",
+    ):
+        assert re.search(rf"\r{stage}", sent()), stage
+    assert "progress" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_the_line_counts_futures_and_ticks_while_the_main_thread_waits(monkeypatch):
+    futures = [Future(), Future()]
+    with terminal(monkeypatch) as sent, progress.shown():
+        progress.now_in("the wait")
+        progress.follow(futures, "groups")
+        futures[1].set_result(None)
+        notice("news")
+        wait_for(lambda: re.search(r"wait  00:0[1-9] .* 1/2 groups", sent()), 60)
+    assert screen(sent()) == ["news", ""]
+
+
+def test_only_the_first_rank_draws(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    with terminal(monkeypatch) as sent, progress.shown():
+        time.sleep(0.05)
+    assert not sent()
+
+
+def test_a_steps_line_has_each_reward_and_a_mean_that_outlasts_a_resume(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(log, "WINDOW", 2)
+    more = f"--rewards {REWARD} format=0.5 --load_checkpoint --max_samples 9"
+    run(llama, tmp_path, f"{more} --max_steps 2")
+    run(llama, tmp_path, more)
+    printed, rewards = capsys.readouterr().out, [[r["reward"] for r in replies(tmp_path, step)] for step in (2, 3)]
+    cut, entropy = fmean(not r["finished"] for r in replies(tmp_path, 3)), metrics(tmp_path)[2]["actor/entropy"]
+    [line] = re.findall(r"(?m)^step 3/3.*", printed)
+    now = fmean(rewards[1])
+    assert f"  reward {now:.3f} (mean {fmean(sum(rewards, [])):.3f})  score {now:.2f}  format 0.00  length" in line
+    assert f"  cut {cut:.0%}  " in line and f"  entropy {entropy:.2f}  " in line
+    assert printed.count("What to expect") == 1 and re.search(r"step 1/2.*\nWhat to expect", printed)
+
+
+def test_the_line_of_a_warm_up_and_of_episodes():
+    rows = [{"step": step, "actor/nll": nll, "time/step": 30} for step, nll in ((1, 3.0), (2, 1.0))]
+    assert log.step_line(rows, 5, True) == "step 2/5  nll 1.000 (mean 2.000)  30.0 s  about 0:01:30 left"
+    tags = {"reward": 1, "reward_environment": 1, "reward_environment/success": 0.5, "reward_failures": 0.25}
+    row = {f"rollout/{tag}": value for tag, value in (tags | {"turns": 2.5, "reward/a": 1, "reward_std": 0}).items()}
+    line = log.step_line([row | {"step": 1, "time/step": 1}], 1, True)
+    assert "(mean 1.000)  environment 1.00  success 0.50  failed 25%  turns 2.5  1.0 s" in line
+
+
+@pytest.mark.parametrize(
+    ("reward", "said"),
+    [
+        ("silence", r"An empty reply would score 1\.000 .* say nothing"),
+        ("picky", r"The rewards failed on an empty reply"),
+        ("same", r"within 0% of the groups.* --n_samples_per_prompt.*\n.* 1\.000 on a problem whose .* 1\.000\.\n"),
+    ],
+)
+def test_the_first_step_names_what_looks_wrong(llama, tmp_path, capsys, reward, said):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    more = f"--rewards {tmp_path}/mine.py:{reward} --max_steps 2 --max_samples 9 --ignore_eos"
+    run(llama, tmp_path / "run", more)
+    printed = capsys.readouterr().out
+    assert re.search(said, printed) and "Traceback" not in printed
+    assert "--gradient_checkpointing" not in printed and "set --max_steps" not in printed
+
+
+def test_the_outlook_warns_of_memory_and_time_and_changes_nothing(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "peak_gb", lambda: 1e6)
+    monkeypatch.setattr(outlook, "_LONG", outlook.timedelta(seconds=-1))
+    told = run(llama, tmp_path / "told", "--max_steps 2 --max_samples 9")
+    assert re.search(r"--gradient_checkpointing\.\n.* set --max_steps", capsys.readouterr().out)
+    monkeypatch.setattr(outlook, "of", lambda *_: "")
+    silent = run(llama, tmp_path / "silent", "--max_steps 2 --max_samples 9")
+    assert_close(adapter(told), adapter(silent), 0)
+    assert replies(told, 1) == replies(silent, 1)
