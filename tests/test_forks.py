@@ -192,7 +192,7 @@ def test_an_episode_of_several_sequences_counts_once_in_a_loop_without_an_engine
         return -(batch.advantage * logp * batch.weight).sum(), {}
 
     out = train_without_an_engine(opts, [group], loss)
-    rows = list(trajectories.Rows().of([group]))
+    rows = list(trajectories.Rows(tmp_path).of([group]))
     assert [(row["episode"], row["reward"], row["advantage"]) for row in rows] == [*[(0, 1, 0.5)] * 3, (1, 0, -0.5)]
     write_lines(out / "trajectories/step1.jsonl", rows)
 

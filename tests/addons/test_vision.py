@@ -11,7 +11,7 @@ from PIL import Image
 from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, replies, run, write_lines
 
 from lora import LoraError
-from lora_grpo.addons.vision.images import Images
+from lora_grpo.addons.vision.images import Vision as Images
 from lora_grpo.data.chat import Chat
 from lora_grpo.engines.builtin import draw
 from lora_grpo.errors import RunError

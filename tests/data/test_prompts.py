@@ -22,7 +22,7 @@ from PIL import Image
 from support import ROOT, adapter, assert_close, replies, run, write_lines
 
 from lora_grpo import event_loop
-from lora_grpo.addons.vision.images import Images
+from lora_grpo.addons.vision.images import Vision as Images
 from lora_grpo.data import dataset, limits, prose
 from lora_grpo.data.dataset import Order, mixed, repeated
 from lora_grpo.errors import RunError
@@ -454,7 +454,7 @@ import resource, sys, tokenizers, transformers
 from lora_grpo.data import prompts
 from lora_grpo.errors import RunError
 from options import Options
-from lora_grpo.addons.vision.images import Images
+from lora_grpo.addons.vision.images import Vision as Images
 
 processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])
 processor.tokenizer(["start its threads"] * 2)
