@@ -247,6 +247,22 @@ class Options:
         """A warm-up does so only to evaluate."""
         return self.mode != "sft" or self.eval_steps > 0
 
+    @property
+    def largest_group(self) -> int:
+        """The most replies that are sampled for one prompt."""
+        if self.mode == "chat":
+            return 1
+        return max(self.eval_n_samples, self.n_samples_per_prompt if self.mode == "train" else 1)
+
+    @property
+    def replies_an_update(self) -> int:
+        return self.rollout_batch_size if self.mode == "sft" else self.train_batch_size or 1
+
+    @property
+    def method(self) -> str:
+        """How the run learns, in words."""
+        return "supervised learning" if self.mode == "sft" else "distillation" if self.teacher_alone else "GRPO"
+
     def has_reward(self, name: str) -> bool:
         return any(str(spec).partition("=")[0] == name for spec in self.rewards)
 

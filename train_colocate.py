@@ -8,7 +8,7 @@ from the paper. The other modes stand at the end.
 """
 
 from lora_grpo import progress
-from lora_grpo.errors import RunError, reported_once
+from lora_grpo.errors import RunError, notice, reported_once
 from lora_grpo.imports import addon, siblings
 
 with siblings(__file__):  # the files beside this one, even if the caller has a rewards.py or an options.py too
@@ -19,22 +19,21 @@ if __name__ == "__main__":  # before the slow imports, so that --help and a wron
         _options = Options.parse()
     progress.show()
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lora_grpo import ranks
-from lora_grpo.addons import chat as chatting
-from lora_grpo.addons import export
-from lora_grpo.addons.distillation import Teacher, describe_teacher
-from lora_grpo.logs import evaluation, outlook
-from lora_grpo.logs.evaluation import Evaluator
+from lora_grpo.logs import evaluation
+from lora_grpo.logs.evaluation import Evaluator, HeldOutLoss
 from lora_grpo.logs.log import Log, timed
+from lora_grpo.model.loading import Base
 from lora_grpo.model.sharded import CpuOffload
 from lora_grpo.records import Group
-from lora_grpo.runtime import hardware, memory, memory_estimate, resume
-from lora_grpo.runtime.session import Session
+from lora_grpo.runtime import hardware, memory
+from lora_grpo.runtime.memory_estimate import Sizes
+from lora_grpo.runtime.session import Session, with_paths
 
 with siblings(__file__):
     import ckpt
@@ -53,15 +52,20 @@ with siblings(__file__):
     from trainer import Trainer
 
 
+Annotator = Callable[[Sequence[Group]], None]  # writes columns or advantages into a step's replies
+
+
 @dataclass
 class Run:
+    """The parts of a run, as `start` has wired them."""
+
     opts: Options  # with every `auto` and default path filled in
     done: int  # steps that an earlier launch has trained
     steps: int
     task: prompts.Task
     rewards: Rewards
     rollout: Rollout
-    teacher: Teacher | None
+    annotators: list[Annotator]
     trainer: Trainer
     sync: Sync
     probe: Probe
@@ -77,6 +81,7 @@ class Outcome:
 
 
 def grpo_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
+    """Sample, score, update and sync. It gives the step's groups, and none once the prompts have run out."""
     opts, trainer, sync = run.opts, run.trainer, run.sync
     groups = run.rollout.sample(step, run.steps, sync.version, metrics)  # replies, with their rewards
     if not groups:
@@ -84,8 +89,8 @@ def grpo_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
     grpo.assign_advantages(groups, opts)
     with timed(metrics, "time/train"):
         sync.before_training()
-        if run.teacher:
-            run.teacher.score(groups)
+        for annotate in run.annotators:  # such as a teacher
+            annotate(groups)
         updates = packing.plan(groups, trainer.policy.base, opts)  # this rank's passes of each update
         metrics |= trainer.train(updates, grpo.pass_loss, step, grpo.learning_rate(step, run.steps, opts))
         run.probe.watch(groups, metrics, step)  # did the engine have the weights that it claims?
@@ -104,6 +109,7 @@ def train(opts: Options) -> Outcome:
 
 
 def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]]) -> Outcome:
+    """Repeat any step, with the logs, checkpoints and evaluations around it."""
     opts, saver, done = run.opts, run.saver, run.done
     if opts.eval_steps and done % opts.eval_steps == 0:
         evaluate(run, done)
@@ -114,8 +120,7 @@ def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]
             if not groups:
                 break  # the prompts have run out
             snapshot = saver.snapshot(step)
-        advice = outlook.of(groups, metrics, run.steps, run.rewards, opts) if step == 1 else ""
-        saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics, advice))  # once logged, no stop loses it
+        saver.keep(snapshot, run.log.entry(step, run.steps, groups, metrics))  # once logged, no stop loses it
         done = step
         if opts.save_steps and step % opts.save_steps == 0:
             saver.save_periodic()
@@ -124,8 +129,7 @@ def loop(run: Run, take_step: Callable[[Run, int, dict[str, float]], list[Group]
     run.trainer.require_an_update()
     evaluate(run, done)
     adapter = saver.save_final(done, run.evaluator.before_and_after(done))
-    run.evaluator.sum_up()
-    run.evaluator.warn_of_a_fall(done)
+    sum_up(run, done, adapter)
     return Outcome(adapter, run.log.scores(done))
 
 
@@ -135,11 +139,27 @@ def evaluate(run: Run, step: int) -> None:
     if not run.evaluator.sets or run.log.scores(step):
         return
     with run.sync.current(step), run.log.keeping(f"evaluations/step{step}.jsonl", run.rollout.latest):
-        results = run.evaluator.evaluate(step, f"step {step}")
-    if run.opts.save_best and (score := run.evaluator.if_best(results, step)):
-        run.saver.save_best(step, score, run.evaluator.before_and_after(step))
-    tags = run.evaluator.tags(results, step) | run.rollout.spent("judge/eval_")
+        results = run.evaluator.evaluate(step)
+    if run.opts.save_best and (main := run.evaluator.main(step)):
+        score = {"of": main.name, "rewards": run.rewards.weights, "value": main.mean}
+        run.saver.save_if_best(step, score, not main.is_loss, run.evaluator.before_and_after(step))
+    tags = evaluation.tags(results) | run.rollout.spent("judge/eval_")
+    if step == 0 and run.opts.teacher:  # so that its curve begins at the untrained model
+        tags["actor/teacher_kl"] = next(result.mean for result in results if result.is_loss)
     run.log.add(step, tags)  # last, since this marks the evaluation as done
+
+
+def sum_up(run: Run, step: int, adapter: Path) -> None:
+    """A run's last lines."""
+    opts, results = run.opts, run.evaluator.results
+    if results:
+        notice(f"\n{evaluation.table(results)}")
+    best = ckpt.best(opts) if opts.save_best else None
+    notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
+    notice(f"Adapter: {adapter}\nCurves:  tensorboard --logdir {adapter.with_name('tensorboard')}")
+    if fall := run.evaluator.fall(step):
+        kept = "" if opts.save_best else ", and --save_best would keep the best step"
+        notice(f"\nWarning: {fall}. A lower --actor_learning_rate may help{kept}.")
 
 
 @contextmanager
@@ -147,12 +167,17 @@ def start(opts: Options) -> Iterator[Run]:
     """The parts of a run, with an engine that is proved to follow. If the block fails, the last step is saved."""
     with Session(opts) as session:  # the ranks, the signals and the run's folder
         # All that needs no weights comes first, so that a mistake costs seconds.
-        given, resumed = session.enter(resume.starting_point(session.opts))
+        given, resumed = session.enter(ckpt.starting_point(session.opts))
         opts, settings = given, lora_settings(given)
         rewards = session.own(Rewards(opts.rewards, opts))
         base = describe(opts)
         hardware.check_dtype(base.dtype)
-        teachers_base = describe_teacher(base, opts, describe) if opts.teacher else None
+        teachers_base = None
+        if opts.teacher:
+            with addon("--teacher"):
+                from lora_grpo.addons import distillation
+            teachers_base = distillation.describe_teacher(base, opts, describe)
+
         ranks.now_in("the reading of the data")
         opts = replace(opts, pretrain=base.name, prompt_max_len=prompts.longest_prompt(opts, base))
         episodes = rollouts.episodes(opts, base)  # of tools, an environment or an agent
@@ -169,20 +194,26 @@ def start(opts: Options) -> Iterator[Run]:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
-        sizes = memory_estimate.Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        plan = memory.plan(
-            opts, sizes, [task.train] * opts.trains + task.held_out, teachers_base, given
-        )  # the savings that make the run fit
+        sizes = Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
+        others = bytes_a_rank(teachers_base)
+        grows = episodes or opts.mode in ("sft", "chat")  # then a prompt is more than its row
+        sets = None if grows else [task.train] * opts.trains + task.held_out
+        any_engine = given.engine_type == "auto" and given.sync_method in ("auto", "adapter")
+        plan = memory.plan(opts, sizes, sets, others, any_engine)  # the savings that make the run fit
         opts = plan.opts
         if resumed:
-            resume.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
+            ckpt.check(resumed, ckpt.shape(base, settings, layers), task.train, opts)
         session.begin(opts)
 
         ranks.now_in("the loading of the weights")
         calibration = task.calibration(settings.rank) if settings.calibrates and not resumed else []
         policy = load_policy(base, settings, opts, resumed, calibration)
         rewards.load_weights(base.dtype)  # of a reward model, if there is one
-        teacher = Teacher(policy, teachers_base, opts, shard, packing.scored) if opts.teacher else None
+        annotators: list[Annotator] = []
+        held_out_losses: dict[str, HeldOutLoss] = {}
+        if opts.teacher:
+            teacher = distillation.Teacher(policy, teachers_base, opts, shard, packing.scored)
+            annotators, held_out_losses = [teacher.score], {"teacher_kl": teacher.kl}
         trainer = Trainer(policy, opts)
         if resumed:
             ckpt.restore(resumed, trainer, opts)
@@ -200,9 +231,18 @@ def start(opts: Options) -> Iterator[Run]:
         rewards.progress.max_steps = steps = task.steps(opts)
         rollout = Rollout(sampler, base, task.train, rewards, opts, position, episodes)
         saver = ckpt.Saver(trainer, settings, opts, session.emergency, rollout.position, sync, resumed)
-        log = session.own(Log(opts, done + 1 if resumed else 0, session.emergency.lock))
-        evaluator = Evaluator(task.held_out, rollout.held_out, rewards.weights, base.stop_ids, teacher, log, opts)
-        yield Run(opts, done, steps, task, rewards, rollout, teacher, trainer, sync, probe, saver, evaluator, log)
+        log = session.own(Log(opts, done + 1 if resumed else 0, session.emergency.lock, writes=opts.mode != "chat"))
+        evaluator = Evaluator(
+            task.held_out, rollout.held_out, rewards.weights, base.stop_ids, held_out_losses, log, opts
+        )
+        yield Run(opts, done, steps, task, rewards, rollout, annotators, trainer, sync, probe, saver, evaluator, log)
+
+
+def bytes_a_rank(sharded: Base | None) -> float:
+    return sum(weight.nbytes for weight in sharded.skeleton().parameters()) / ranks.size() if sharded else 0
+
+
+# The other modes. Each is an add-on, and a caller of `start` or of nothing.
 
 
 def warm_up(opts: Options) -> Outcome:
@@ -212,32 +252,41 @@ def warm_up(opts: Options) -> Outcome:
 
     with start(sft.options(opts)) as run:
         learner = sft.WarmUp(run.trainer, packing.plan, run.task.train, run.opts)
-        run.evaluator.nll = learner.nll
+        evaluator = run.evaluator.with_loss("nll", lambda data, rows, sampled: learner.nll(data, rows))
 
         def sft_step(run: Run, step: int, metrics: dict[str, float]) -> list[Group]:
             run.sync.before_training()
             rows = run.rollout.take(run.opts.rollout_batch_size)
             return learner.train(rows, step, grpo.learning_rate(step, run.steps, run.opts), metrics)
 
-        return loop(run, sft_step)
+        return loop(replace(run, evaluator=evaluator), sft_step)
 
 
 def bench(opts: Options) -> None:
     """Score the base model and the run's checkpoints, or the one that --checkpoint names."""
+    with addon("--mode bench"):
+        from lora_grpo.addons import bench
     with start(opts) as run:
-        policy = run.trainer.policy
-        for label, step, adapter in evaluation.contestants(policy, run.opts):
-            policy.load(adapter)  # a teacher's KL is measured in the trainer
-            run.sync.send(policy.adapter)
-            results = run.evaluator.evaluate(step, label)
-            run.log.write(step, run.evaluator.tags(results, step) | run.rollout.spent("judge/eval_"))
-        run.evaluator.sum_up()
+        bench.bench(run, ckpt.to_bench(run.opts) if ranks.rank() == 0 else [], ckpt.read)
 
 
 def chat(opts: Options) -> None:
     """Talk to the run's newest checkpoint, or to the one that --checkpoint names."""
-    with chatting.options(opts) as opts, start(opts) as run:
-        chatting.ChatSession(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+    with addon("--mode chat"):
+        from lora_grpo.addons import chat
+    with chat.options(opts) as opts, start(opts) as run:
+        chat.ChatSession(run.task.train, run.rollout.held_out, run.trainer.policy, run.sync.send, run.opts).run()
+
+
+def export(opts: Options) -> None:
+    """Merge the run's newest checkpoint into its base, or the one that --checkpoint names."""
+    with addon("--mode export"):
+        from lora_grpo.addons import export
+    ranks.start()
+    opts = with_paths(opts)
+    if ranks.rank() == 0:
+        checkpoint = ckpt.chosen(opts)
+        export.export(describe(opts), checkpoint, opts)
 
 
 def report(opts: Options) -> None:
@@ -248,7 +297,7 @@ def report(opts: Options) -> None:
 
 
 def main(opts: Options) -> None:
-    modes = {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": export.export, "report": report}
+    modes = {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": export, "report": report}
     modes[opts.mode](opts)
 
 

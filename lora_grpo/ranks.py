@@ -8,8 +8,7 @@ import ipaddress
 import math
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,8 +24,6 @@ _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=24)
 _gloo: Any = None
 _copies: Any = None  # a second gloo group, for `copy_to_first`, which runs beside the next step
-_meetings = 0  # barriers and gathers that this rank has come to
-_waiting = False
 _stage = "start-up"
 
 
@@ -74,16 +71,14 @@ def device() -> torch.device:
 
 
 def barrier() -> None:
-    with _meeting():
-        dist.barrier(_gloo)
+    dist.barrier(_gloo)
 
 
 def gather(value: _T) -> list[_T]:
     """Every rank's value, in rank order. This rank's own is the object itself, not a copy."""
     values = [value] * size()
     if size() > 1:
-        with _meeting():
-            dist.all_gather_object(values, value, _gloo)
+        dist.all_gather_object(values, value, _gloo)
         values[rank()] = value
     return values
 
@@ -92,8 +87,7 @@ def broadcast(value: _T, sender: int = 0) -> _T:
     """The value of the rank `sender`."""
     values = [value]
     if size() > 1:
-        with _meeting():
-            dist.broadcast_object_list(values, sender, _gloo)
+        dist.broadcast_object_list(values, sender, _gloo)
     return values[0]
 
 
@@ -132,11 +126,6 @@ def _cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
-def meetings() -> tuple[int, bool]:
-    """How many barriers and gathers this rank has come to, and whether it still waits at the last."""
-    return _meetings, _waiting
-
-
 def now_in(stage: str) -> None:
     """Note what this rank is doing, for the message if it hangs. Reading its stack from another thread can crash it."""
     global _stage
@@ -161,17 +150,6 @@ def free_gpu_cache() -> None:
         torch.cuda.ipc_collect()
     torch.cuda.empty_cache()
     barrier()
-
-
-@contextmanager
-def _meeting() -> Iterator[None]:
-    global _meetings, _waiting
-    _meetings += 1
-    _waiting = True
-    try:
-        yield
-    finally:
-        _waiting = False
 
 
 def _join() -> None:

@@ -47,7 +47,7 @@ def interrupt_twice():
 
 
 ACTIONS = {name: lambda name=name: stop(name) for name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGSTOP")}
-ACTIONS |= {action.__name__: action for action in (hang, interrupt_twice)}
+ACTIONS["interrupt_twice"] = interrupt_twice
 ACTIONS["allocate"] = lambda: torch.empty(2**60, dtype=torch.uint8)
 
 
@@ -63,20 +63,13 @@ def plant(rank, after, function, call, action):
 
     def arm(saver, step, **more):
         arriving = snapshot(saver, step, **more)  # it is still on its way when the fault comes
-        if step == after and action in ("SIGSTOP", "hang"):
-            hurry_the_pulse(action)
+        if step == after and action == "SIGSTOP":
+            heartbeat._BEAT_SECONDS = 0.02
         if step == after and ranks.rank() == rank:
             setattr(owner, name, faulty)
         return arriving
 
     ckpt.Saver.snapshot = arm
-
-
-def hurry_the_pulse(action):
-    heartbeat._BEAT_SECONDS = 0.02
-    if action == "hang":  # such a run would wait for good
-        heartbeat._LATE_BEATS, warn = 200, heartbeat._warn
-        heartbeat._warn = lambda message: (warn(message), "has waited" in message and stop("SIGTERM"))
 
 
 def be_rank(rank, job, port, folder):

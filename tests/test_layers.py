@@ -2,11 +2,13 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # As docs/changing.md shows them, from the top. The package's loose files lie below all of these.
 LAYERS = ["addons", "logs", "runtime", "engines", "data", "workers", "grading", "model", "cli"]
+ADDONS = "lora_grpo.addons."
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): file
     for file in [*ROOT.glob("*.py"), *ROOT.glob("lora_grpo/**/*.py")]
@@ -35,19 +37,37 @@ def depth(module):
     return LAYERS.index(folder) if FILES[module].parent.name != "lora_grpo" else len(LAYERS)
 
 
+def is_annotation(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+def imports_of(module):
+    """For its annotations, the package may name `Options`, and an add-on any top-level type."""
+    found = imported(node for node in statements(module) if not is_annotation(node))
+    named = imported(filter(is_annotation, statements(module))) - {"options"}
+    return found | {name for name in named if not (module.startswith(ADDONS) and depth(name) < 0)}
+
+
 def test_no_files_import_each_other_by_any_route():
-    graphlib.TopologicalSorter({module: imported(statements(module)) for module in FILES}).prepare()
+    graphlib.TopologicalSorter({module: imports_of(module) for module in FILES}).prepare()
 
 
-def test_the_package_imports_only_from_below_but_for_options_in_an_annotation():
-    upwards = []
-    for module in FILES:
-        for node in statements(module):
-            is_annotation = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-            for other in imported([node]) - ({"options"} if is_annotation else set()):
-                if depth(other) < depth(module):
-                    upwards.append(f"{module} imports {other}")
-    assert not upwards
+def test_the_package_imports_only_from_below():
+    assert not [(module, other) for module in FILES for other in imports_of(module) if depth(other) < depth(module)]
+
+
+def test_no_add_on_imports_another():
+    def name(module):
+        return module.split(".")[2] if module.startswith(ADDONS) else None
+
+    pairs = [(module, other) for module in FILES if name(module) for other in imports_of(module) if name(other)]
+    assert not [(module, other) for module, other in pairs if name(module) != name(other)]
+
+
+def test_each_class_name_is_defined_once_and_no_source_mocks():
+    names = Counter(node.name for module in FILES for node in statements(module) if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+    assert not [module for module, file in FILES.items() if "unittest" in file.read_text()]
 
 
 def test_lora_and_fsdp_stand_alone():

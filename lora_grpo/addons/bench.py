@@ -1,11 +1,31 @@
-"""For bench: some of the problems that training fixed, and some that it broke."""
+"""--mode bench: score the base and a run's checkpoints, and show some problems that training fixed or broke.
+
+It needs nothing of its own but a loop: each adapter is loaded into the policy, sent to the engine, and given to the
+same evaluator that training uses.
+"""
+
+from __future__ import annotations
 
 import reprlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
+from lora_grpo import ranks
+from lora_grpo.adapters import Adapter
+from lora_grpo.errors import notice
+from lora_grpo.logs import evaluation
 from lora_grpo.records import Group, Reply
 
+if TYPE_CHECKING:
+    from ckpt import Checkpoint
+    from train_colocate import Run
+
+_BASE = "base"
 _SHOWN = 3  # problems of each kind
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -20,7 +40,46 @@ class Attempt:
     reply: str  # the one whose score is nearest to that
 
 
-def attempts(groups: list[Group], measure: str) -> dict[int, Attempt]:
+def bench(run: Run, folders: Sequence[Path], read: Callable[[Path], Checkpoint | None]) -> None:
+    """All ranks call this together, and only rank 0 need have the checkpoints' `folders`."""
+    policy, evaluator, rewards = run.trainer.policy, run.evaluator, run.rewards.weights
+    measure = "reward" if rewards and "accuracy" not in rewards else "accuracy"
+    seen: dict[str, dict[str, dict[int, Attempt]]] = {}  # by label, set and row
+
+    def note(label: str, name: str, groups: Sequence[Group]) -> None:
+        seen.setdefault(label, defaultdict(dict))[name] |= attempts(groups, measure)
+
+    for label, step, adapter in _adapters(run, folders, read):
+        policy.load(adapter)  # a held-out loss is measured in the trainer
+        run.sync.send(policy.adapter)
+        results = evaluator.evaluate(step, label, [partial(note, label)])
+        run.log.write(step, evaluation.tags(results, "bench") | run.rollout.spent("judge/eval_"))
+
+    last = next(reversed(seen), _BASE)
+    for name, before in seen.get(_BASE, {}).items() if last != _BASE else ():
+        if before:
+            notice(f"\nFrom the base to {last}, {name}/{measure} {between(before, seen[last][name])}")
+    notice(f"\n{evaluation.table(evaluator.results)}")
+
+
+def _adapters(
+    run: Run, folders: Sequence[Path], read: Callable[[Path], Checkpoint | None]
+) -> Iterator[tuple[str, int, Adapter]]:
+    """Each with its label and its step. One at a time is in memory."""
+    opts, policy = run.opts, run.trainer.policy
+    if not (count := ranks.broadcast(len(folders))) and opts.pretrained_lora_path:
+        yield opts.pretrained_lora_path, 0, policy.snapshot()
+    elif not count or not (opts.checkpoint or opts.bench_latest):
+        yield _BASE, 0, policy.bare()
+    for number in range(count):
+        # Only now, since a live run may have replaced it meanwhile, or rotated it away.
+        checkpoint = read(folders[number]) if folders else None
+        if found := ranks.broadcast(checkpoint and (checkpoint.path.name, checkpoint.step, checkpoint.adapter())):
+            name, step, adapter = found
+            yield f"step {step} ({name})", step, policy.sharded(adapter)
+
+
+def attempts(groups: Sequence[Group], measure: str) -> dict[int, Attempt]:
     """By row. `measure` is `accuracy` or `reward`, and a problem that has no such score is left out."""
 
     def score(reply: Reply) -> float | None:

@@ -1,4 +1,7 @@
-"""--mode chat: talk to a checkpoint, under the run's template, system prompt and tools."""
+"""--mode chat: talk to a checkpoint, under the run's template, system prompt and tools.
+
+Each message is sampled as an evaluation of one problem would be, so the model sees just what it saw in training.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,6 @@ from jinja2 import TemplateError
 
 from lora_grpo import progress, ranks
 from lora_grpo.adapters import Adapter
-from lora_grpo.addons.vision import pictures
 from lora_grpo.cli import inherit
 from lora_grpo.data.chat import IMAGE
 from lora_grpo.data.columns import PromptTemplate
@@ -82,7 +84,7 @@ class ChatSession:
             self._is_sampled = not self._is_sampled
             notice(f"Temperature {self._opts.temperature:g}." if self._is_sampled else "Greedy.")
         elif command == "/image" and self._data.chat.images:
-            self._new_images.append(pictures.checked_bytes(Path(argument.strip()).expanduser()))
+            self._new_images.append(self._data.chat.images.checked_bytes(Path(argument.strip()).expanduser()))
         else:
             notice("This model takes no pictures." if command == "/image" else _HELP)
 

@@ -1,6 +1,7 @@
-"""The teacher of on-policy distillation. It gives each reply the column `teacher`, and `grpo.pass_loss` does the rest.
+"""--teacher: on-policy distillation (Agarwal et al. 2024). A teacher grades each token of the policy's replies.
 
-It is another model with the same tokenizer, sharded as the policy is, or an adapter on the run's own base.
+This is an annotator: it gives each reply the column `teacher`, and `grpo.pass_loss` does the rest. The teacher is
+another model with the same tokenizer, sharded as the policy is, or an adapter on the run's own base.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class Teacher:
         shard: Callable[[Any, Base], object],
         scored: Callable[..., list[Tensor]],
     ) -> None:
-        """`base` is from `describe_teacher`. The functions are `train_colocate.shard` and `packing.scored`."""
+        """`base` is from `describe_teacher`. The functions are `policy.shard` and `packing.scored`."""
         self._policy, self._opts, self._scored = policy, opts, scored
         self._adapter: Adapter = {}
         plain = replace(base or policy.base, four_bits=None).skeleton()  # packed weights do not show their shapes
@@ -82,8 +83,9 @@ class Teacher:
         for sequence, (logp, _) in zip(sequences, found, strict=True):
             sequence.columns["teacher"] = logp.tolist()
 
-    def kl(self, groups: Sequence[Group]) -> list[list[float]]:
-        """For each reply, the mean over its tokens of the engine's log-prob minus the teacher's."""
+    def kl(self, data: object, rows: object, sampled: Callable[[], list[Group]]) -> list[list[float]]:
+        """A held-out loss: for each reply, the mean over its tokens of the engine's log-prob minus the teacher's."""
+        groups = sampled()  # KL is an expectation under sampling, which a greedy reply says little about
         self.score(groups)
 
         def mean_gap(sequences: list[tuple[Prompt, Reply]]) -> float:

@@ -1,4 +1,8 @@
-"""--mode export: a checkpoint merged into its base model."""
+"""--mode export: a checkpoint merged into its base model, as a folder that any server loads.
+
+PEFT does the merge, in fp32. The rest of this file keeps what `save_pretrained` would lose: the run's chat template
+and system prompt, the base's licence and tokenizer files, and tensors that transformers has no place for.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +22,16 @@ from huggingface_hub import ModelCard, snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from lora_grpo import adapters, ranks
+from lora_grpo import adapters
 from lora_grpo.cli import stored
 from lora_grpo.errors import RunError, notice
 from lora_grpo.logs import card, tokenizer_export
 from lora_grpo.model import loading
 from lora_grpo.model.loading import Base
-from lora_grpo.runtime import files, resume, saved
-from lora_grpo.runtime.saved import Checkpoint
-from lora_grpo.runtime.session import with_paths
+from lora_grpo.runtime import files
 
 if TYPE_CHECKING:
+    from ckpt import Checkpoint
     from options import Options
 
 _OWN_FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|\w*config\.json|tokenizer\.json|chat_template\.jinja"
@@ -38,22 +41,19 @@ _BESIDE = """[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]* NOTICE* *_POLICY* generation_config
 _PROCESSOR = ["*processor_config.json"]  # of a vision model that was trained on text alone
 
 
-def export(opts: Options) -> None:
-    """Merge the newest checkpoint, or the one that --checkpoint names."""
-    ranks.start()
-    opts = with_paths(opts)
-    if ranks.rank() == 0:
-        checkpoint, folder = resume.chosen(opts), Path(opts.save_path) / "merged"
-        with tempfile.TemporaryDirectory() as copy:  # a live run may replace its checkpoint while the base loads
-            shutil.copytree(checkpoint.path, copy, ignore=_all_but_the_adapter, dirs_exist_ok=True)
-            if stored.state_of(Path(copy)) != checkpoint.state:
-                raise RunError(f"the run has just replaced {checkpoint.path}: export again")
-            _export(loading.describe(opts), checkpoint, Path(copy), opts, folder)
-        notice(f"Merged {checkpoint.path} into {folder}")
+def export(base: Base, checkpoint: Checkpoint, opts: Options) -> None:
+    """Write `merged/` into the run's folder."""
+    folder = Path(opts.save_path) / "merged"
+    with tempfile.TemporaryDirectory() as copy:  # a live run may replace its checkpoint while the base loads
+        shutil.copytree(checkpoint.path, copy, ignore=_all_but_the_adapter, dirs_exist_ok=True)
+        if stored.state_of(Path(copy)) != checkpoint.state:
+            raise RunError(f"the run has just replaced {checkpoint.path}: export again")
+        _export(base, checkpoint, Path(copy), opts, folder)
+    notice(f"Merged {checkpoint.path} into {folder}")
 
 
 def _all_but_the_adapter(folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if not re.fullmatch(rf"adapter_.*|{saved.STATE}|.*\.jinja", name)]
+    return [name for name in names if not re.fullmatch(rf"adapter_.*|{stored.STATE}|.*\.jinja", name)]
 
 
 def _export(base: Base, checkpoint: Checkpoint, copy: Path, opts: Options, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Flags that have no effect in a run, and what each lacks. `run/hardware.py` names those that a device ignores."""
+"""Flags that have no effect in a run: for want of another flag, or on this device."""
 
 from collections.abc import Collection
 from dataclasses import fields
@@ -27,6 +27,22 @@ def notices(opts: Any, asked: Collection[str]) -> list[str]:
             lines.append(f"{', '.join('--' + name for name in idle)} {verb} no effect without {missing}.")
             left = [name for name in left if name not in idle]
     return lines
+
+
+def on_device(opts: Any, on_gpu: bool, has_flash: bool, ranks: int) -> list[str]:
+    """The same for the flags that only tune, once the dtype and the engine are settled."""
+    own_sglang = opts.engine_type == "sglang" and not opts.engine_url
+    idle = {
+        "--flash_attn": opts.flash_attn and not (has_flash and opts.dtype != "fp32"),
+        "--adam_offload": opts.adam_offload and not on_gpu,
+        "--offload_activations": opts.offload_activations and not on_gpu,
+        "--offload_base": opts.offload_base and not (on_gpu and own_sglang and ranks == 1),
+        "--enable_engine_sleep": opts.enable_engine_sleep and not on_gpu,
+        "--engine_mem_util": opts.engine_mem_util != type(opts).engine_mem_util and not (on_gpu and own_sglang),
+        "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
+    }
+    flags = [flag for flag, unused in idle.items() if unused]
+    return [f"No gain from {', '.join(flags)} with this device, dtype and engine."] if flags else []
 
 
 def _needs(opts: Any) -> list[tuple[str, bool, str]]:

@@ -114,10 +114,10 @@ def _checkpoint_in(run: Path, options: Mapping[str, Any]) -> Path | None:
     name = options.get("checkpoint") or ""
     if name and name != "best" and not name.isdecimal():
         return Path(name)
-    found = [*run.glob("[!.]*"), *Path(options.get("ckpt_path") or run).glob("global_step*")]
+    kept = stored.checkpoint_folders(run, Path(options.get("ckpt_path") or run))
     if name.isdecimal():
-        return stored.newest(folder for folder in found if stored.state_of(folder).get("step") == int(name))
-    return stored.newest(folder for folder in found if folder.name.startswith("best_ckpt") == (name == "best"))
+        return next((one for one in (*kept, run / stored.BEST) if stored.state_of(one).get("step") == int(name)), None)
+    return stored.newest([run / stored.BEST] if name else kept)
 
 
 def _require_private(lacking: list[str], checkpoint: Path, mode: str) -> None:

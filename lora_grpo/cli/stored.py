@@ -7,15 +7,27 @@ only those that the model card shows, and list the names of the others as `priva
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-STATE = "resume.json"
+STATE, FINAL, BEST = "resume.json", "final_ckpt", "best_ckpt"
 TEMPLATE = "run_template.jinja"  # a checkpoint's copy of the run's --chat_template
 # What an adapter was trained under, and does worse without.
 NEEDS = ("pretrain", "load_in_4bit", "system_prompt", "chat_template", "chat_template_kwargs", "reply_prefix", "stop")
+# Those that may name a file or a folder of this machine.
+PLACES: tuple[str, ...] = (
+    "pretrain",
+    "pretrained_lora_path",
+    "teacher",
+    "reward_pretrain",
+    "judge_model",
+    "prompt_data",
+    "eval_data",
+)
+PLACES += ("rewards", "tools", "environment", "agent", "system_prompt_file", "chat_template")
 _NAME_FILES = ("rewards", "tools", "environment", "agent", "system_prompt_file", "chat_template", "judge_prompt")
 
 
@@ -34,6 +46,18 @@ def launch(opts: Any) -> dict[str, Any]:
 def origin(recorded: dict[str, Any]) -> str:
     """The folder in which a run began. It tells runs apart, and stays when the folder moves."""
     return recorded.get("origin") or (os.path.realpath(recorded["save_path"]) if recorded.get("save_path") else "")
+
+
+def periodic_folders(ckpt_path: Path) -> list[Path]:
+    """A crash while one is replaced leaves the old one as `.replaced`."""
+    found = ckpt_path.glob("global_step*")
+    return [path for path in found if re.fullmatch(r"global_step\d+_lora(\.replaced)?", path.name)]
+
+
+def checkpoint_folders(save_path: Path, ckpt_path: Path) -> list[Path]:
+    """All of a run's but the best one, whole or not. Of two with the same step, the later here is to be taken."""
+    finals = [*sorted(save_path.glob(f"{FINAL}_step*[0-9]")), save_path / f"{FINAL}.replaced", save_path / FINAL]
+    return periodic_folders(ckpt_path) + [path for path in finals if path.exists()]
 
 
 def state_of(folder: Path) -> dict[str, Any]:
@@ -76,7 +100,7 @@ def options_of(folder: Path) -> tuple[dict[str, Any], list[str]]:
     options, private = state.get("options", {}), state.get("private", [])
     if options and not private:
         return options, []
-    periodic = newest(run.glob("global_step*_lora"))
+    periodic = newest(periodic_folders(run))
     if of_run := last_launch(run) or (periodic and state_of(periodic).get("options")):
         return of_run | options, []
     options |= needs(folder)

@@ -1,6 +1,7 @@
 """A value from the command line, a file or Python, as the type that its option declares.
 
-The user and password of a URL, kept out of the options, so that nothing that logs or saves those sees them.
+Secrets never become options, so that nothing that logs or saves those sees them: a URL's login is set apart here, and
+a W&B key moves to the environment.
 """
 
 import json

@@ -32,8 +32,6 @@ _GROUPS = ("model", "LoRA", "data", "reward", "episodes", "sampling", "update") 
 _ALWAYS = ("lora_rank", "actor_learning_rate", "rollout_batch_size", "generate_max_len")  # else, what is no default
 _TEXTS = """target_modules init_lora_weights prompt_split eval_split input_key label_key images_key response_key
     system_prompt prompt_template chat_template_kwargs reply_prefix prompt_data_probs stop encoding""".split()  # noqa: SIM905
-PLACES = """pretrain pretrained_lora_path teacher reward_pretrain judge_model prompt_data eval_data rewards tools
-    environment agent system_prompt_file chat_template""".split()  # noqa: SIM905
 _SUMMARY = {"prompt_data": "Data", "environment": "Environment", "agent": "Agent", "rewards": "Rewards"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(:[\w.-]+)?")
 
@@ -47,7 +45,7 @@ def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
         name, value = option.name, saved[option.name]
         is_own = name in _ALWAYS or value != values.saved(option.default, option.type)
         is_plain = isinstance(value, int | float) or get_origin(option.type) is Literal
-        if name in PLACES and value:
+        if name in stored.PLACES and value:
             places = value if isinstance(value, list) else [value]
             shown[name] = [_without_path(place, in_run or name == "pretrain") for place in places]
         elif is_own and option.metadata["group"] in _GROUPS and (is_plain or name in _TEXTS):
@@ -58,9 +56,9 @@ def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
             shown.pop("system_prompt", None)
     if not opts.overlong_buffer:
         shown.pop("overlong_buffer_len", None)
-    if opts.mode == "sft":  # its rewards only evaluate
+    if opts.method == "supervised learning":  # its rewards only evaluate
         unused = ["rewards", *idle.OF_RL.split()]
-        shown = {"mode": "sft"} | {name: value for name, value in shown.items() if name not in unused}
+        shown = {"mode": saved["mode"]} | {name: value for name, value in shown.items() if name not in unused}
     file = os.path.expanduser(opts.system_prompt_file)
     system = read_text(Path(file)).strip() if os.path.isfile(file) else ""
     datasets = [name.partition(":")[0] for name in saved["prompt_data"] if _is_on_hub(name) and "/" in name]
@@ -71,7 +69,7 @@ def facts(base: Base, opts: Options, in_run: bool = True) -> Facts:
         "class": base.auto_class().__name__,
         "quantisation": _quantisation(base),
         "dtype": _name(base.dtype),
-        "method": "supervised learning" if opts.mode == "sft" else "distillation" if opts.teacher_alone else "GRPO",
+        "method": opts.method,
         "system": system or shown.get("system_prompt", ""),
         "options": shown,
     }

@@ -1,37 +1,46 @@
-"""Held-out scores, during training and over saved checkpoints.
+"""Held-out scores: sampling them, and their tags and table.
 
-The measures of an evaluation: their tags, and their table.
+A measure has a value for each reply to each problem. Its mean and its standard error are taken over problems, since
+replies to one problem are not independent. Every evaluation uses the same seeds, so two steps differ only by their
+weights. Beside the scores stand some facts, such as the share of replies that were cut off, without which a score
+misleads.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from lora_grpo import ranks
-from lora_grpo.adapters import Adapter
-from lora_grpo.addons import bench
-from lora_grpo.addons.distillation import Teacher
 from lora_grpo.data.dataset import Prompts
 from lora_grpo.errors import notice
 from lora_grpo.logs import trajectories
 from lora_grpo.logs.log import Log, logged_rows
-from lora_grpo.model.sharded import Policy
 from lora_grpo.records import Group, Reply, Sampling
-from lora_grpo.runtime import resume, saved
 
 if TYPE_CHECKING:
     from options import Options
 
+_CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
+_CLEAR = 2  # standard errors
 Values = list[list[float]]  # a row for each problem, a value for each reply
 # What a score must be read beside, and how each is shown: a low one may only mean that the replies were cut off.
 FACTS = {"response_len": ".1f", "truncated": ".1%", "left_out": ".0f", "reward_failures": ".1%"}
+
+
+Sample = Callable[[Prompts, list[int], Sampling, dict[str, float], int], list[Group]]  # `Rollout.held_out`
+# A measure that is no reward, on some rows of a set. It is also given a function for their replies as training
+# samples them, which costs a second round if the evaluation's own are greedy.
+HeldOutLoss = Callable[[Prompts, list[int], Callable[[], list[Group]]], Values]
+Observer = Callable[[str, Sequence[Group]], None]  # is given a set's name and some of its groups
 
 
 @dataclass
@@ -39,10 +48,11 @@ class Result:
     """One measure of one set. Replies that a reward does not apply to are left out of it."""
 
     of: str  # the set
-    measure: str  # a reward or a part of one, `reward` for their weighted sum, `teacher_kl`, `nll`, or a fact
+    measure: str  # a reward or a part of one, `reward` for their weighted sum, a loss, or a fact
     values: Values
     n: int  # replies a problem
     is_fact: bool = False  # one of `FACTS`, and not a reward of that name
+    is_loss: bool = False  # less is better
 
     @property
     def name(self) -> str:
@@ -75,7 +85,7 @@ class Result:
         n = self.n
         found = {f"mean@{n}": self.mean}
         choices = {2**power for power in range(1, n.bit_length())} | {n}
-        for k in sorted(choices - {1}) if self.measure != "teacher_kl" else ():
+        for k in sorted(choices - {1}) if not self.is_loss else ():
             found[f"best@{k}"] = fmean(best_of(row, min(k, len(row))) for row in self.values)
             found[f"worst@{k}"] = -fmean(best_of([-value for value in row], min(k, len(row))) for row in self.values)
             if self.measure == "accuracy":
@@ -102,14 +112,6 @@ def table(results: dict[str, list[Result]]) -> str:
     return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
-_CHUNK = 128  # problems a rank at a time, which bounds the image features and the replies held
-Sample = Callable[[Prompts, list[int], Sampling, dict[str, float], int], list[Group]]  # `Rollout.held_out`
-Save = Callable[[str, Sequence[Group]], None]  # see `Log.held_out_replies`
-_BASE = "base"
-_LOSSES = ("nll", "teacher_kl")  # measures of which less is better
-_CLEAR = 2  # standard errors
-
-
 class Evaluator:
     """All ranks call its methods together."""
 
@@ -119,140 +121,104 @@ class Evaluator:
         sample: Sample,
         rewards: dict[str, float],
         stop_ids: tuple[int, ...],
-        teacher: Teacher | None,
+        losses: Mapping[str, HeldOutLoss],
         log: Log,
         opts: Options,
     ) -> None:
-        self.sets, self._sample, self._rewards, self._teacher = sets, sample, rewards, teacher
-        self._log, self._opts = log, opts
+        """`rewards` has the run's weights, by name."""
+        self.sets, self._sample, self._rewards, self._losses = sets, sample, rewards, losses
+        self._log, self._folder = log, Path(opts.save_path)
         self._as_in_training = Sampling(
             opts.eval_n_samples, opts.generate_max_len, opts.temperature, opts.top_p, stop_ids, tuple(opts.stop)
         )
         # What the run trains on comes first, and their sum where that says more.
         self._measures = list(rewards) if list(rewards) in ([], ["accuracy"]) else [*rewards, "reward"]
-        self._judged_by = "reward" if rewards and "accuracy" not in rewards else "accuracy"  # what was fixed or broken
-        self._results: dict[str, list[Result]] = {}
-        self.nll: Callable[[Prompts, list[int]], Values] | None = None  # a warm-up's loss on some rows
-        self._newest: dict[int, dict[str, float]] = {}  # the tags of the last evaluation, by its step
-        self._attempts: dict[tuple[str, str], dict[int, bench.Attempt]] = {}  # in bench, by label and set
+        self.results: dict[str, list[Result]] = {}  # of this launch, by label
 
-    def evaluate(self, step: int, label: str) -> list[Result]:
-        """Score the engine's live weights. The seeds are the same at every step, so that steps compare well."""
+    def with_loss(self, name: str, loss: HeldOutLoss) -> Evaluator:
+        """One that measures this too."""
+        other = copy.copy(self)
+        other._losses = {**self._losses, name: loss}
+        return other
+
+    def evaluate(self, step: int, label: str = "", observers: Sequence[Observer] = ()) -> list[Result]:
+        """Score the engine's live weights. `label` names them in the table, by default by their step."""
         ranks.now_in(f"the evaluation of step {step}")
         with self._log.held_out_replies(step) as save:
-            self._results[label] = [result for data in self.sets for result in self._score(data, step, label, save)]
-        self._newest = {step: self.tags(self._results[label], step)}
-        return self._results[label]
-
-    def tags(self, results: Sequence[Result], step: int) -> dict[str, float]:
-        prefix = "bench" if self._opts.mode == "bench" else "eval"
-        tags = {tag: value for result in results for tag, value in result.metrics(prefix).items()}
-        if prefix == "eval" and step == 0 and self._teacher:  # so that the curve begins at the untrained model
-            tags["actor/teacher_kl"] = next(result.mean for result in results if result.measure == "teacher_kl")
-        return tags
+            results = [result for data in self.sets for result in self._score(data, step, [save, *observers])]
+        self.results[label or f"step {step}"] = results
+        return results
 
     def before_and_after(self, step: int) -> dict[str, tuple[float | None, float]]:
         """For each held-out tag of this step's evaluation, logged yet or not, its value at step 0 and now."""
         held_out = tuple(f"eval/{data.name}/" for data in self.sets if not data.is_training_data)
-        before, after = (self._newest.get(one) or self._log.scores(one) for one in (0, step))
+        before, after = (tags(self.results.get(f"step {one}", ())) or self._log.scores(one) for one in (0, step))
         return {tag: (before.get(tag), value) for tag, value in after.items() if tag.startswith(held_out)}
 
-    def if_best(self, results: Sequence[Result], step: int) -> dict[str, Any] | None:
-        """The first set's reward, or without any its loss or KL, if it beats that of the best checkpoint."""
-        main = self._main(results)
-        score = {"of": main.name, "rewards": self._rewards, "value": main.mean} if main else None
-        is_best = ranks.rank() == 0 and main and score and self._beats_best(score, step, main.measure not in _LOSSES)
-        return score if ranks.gather(is_best)[0] else None
+    def main(self, step: int) -> Result | None:
+        """What a step of this launch is judged by: the first set's reward, or without any, its loss."""
+        results = self.results.get(f"step {step}", ())
+        scores = {one.measure: one for one in results if one.of == self.sets[0].name and not one.is_fact}
+        if scores.keys() & self._rewards:  # an agent may return none
+            return scores.get(self._measures[-1])
+        return next((one for one in scores.values() if one.is_loss), None)
 
-    def warn_of_a_fall(self, step: int) -> None:
-        """The last words of a run whose final adapter is clearly worse than an earlier one."""
-        results = self._results.get(f"step {step}", ())
-        if not (main := self._main(results)):
-            return
-        tag, sign = f"eval/{main.name}/mean@{main.n}", -1 if main.measure in _LOSSES else 1
-        rows = [row for row in logged_rows(Path(self._opts.save_path)) if tag in row]
-        best = max(rows, key=lambda row: sign * row[tag], default=None)
-        then = best and self._main(self._results.get(f"step {best['step']}", ())) or main  # an earlier launch's is gone
+    def fall(self, step: int) -> str:
+        """What to say if this step is clearly worse than an earlier one, of any launch; else nothing."""
+        if not (main := self.main(step)):
+            return ""
+        tag, sign = f"eval/{main.name}/mean@{main.n}", -1 if main.is_loss else 1
+        rows: list[Any] = [row for row in logged_rows(self._folder) if tag in row]
+        if not (best := max(rows, key=lambda row: sign * row[tag], default=None)):
+            return ""
+        then = self.main(best["step"]) or main  # an earlier launch's error is not logged
         noise = math.hypot(main.standard_error, then.standard_error)
-        if best and sign * (best[tag] - main.mean) > (0 if math.isnan(noise) else _CLEAR * noise):
-            kept = "" if self._opts.save_best else ", and --save_best would keep the best step"
-            notice(
-                f"\nWarning: the held-out {main.name} {'fell' if sign > 0 else 'rose'} from {best[tag]:.3f} at step "
-                f"{best['step']} to {main.mean:.3f}, so this adapter is worse than that step's. A lower "
-                f"--actor_learning_rate may help{kept}."
-            )
+        if sign * (best[tag] - main.mean) <= (0 if math.isnan(noise) else _CLEAR * noise):
+            return ""
+        return (
+            f"the held-out {main.name} {'rose' if main.is_loss else 'fell'} from {best[tag]:.3f} at step "
+            f"{best['step']} to {main.mean:.3f}, so this adapter is worse than that step's"
+        )
 
-    def _main(self, results: Sequence[Result]) -> Result | None:
-        """What the run is judged by: the first set's reward, or without any its loss or KL."""
-        scores = [result for result in results if not result.is_fact]
-        has_reward = any(result.measure in self._rewards for result in scores)  # an agent may return none
-        measure = self._measures[-1] if has_reward else "nll" if self.nll else "teacher_kl"
-        return next((one for one in scores if (one.of, one.measure) == (self.sets[0].name, measure)), None)
-
-    def sum_up(self) -> None:
-        opts, folder = self._opts, Path(self._opts.save_path)
-        self._tell_changes()
-        if self._results:
-            notice(f"\n{table(self._results)}")
-        if opts.trains:
-            best = saved.best(opts) if opts.save_best else None
-            notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
-            notice(f"Adapter: {folder / saved.FINAL}\nCurves:  tensorboard --logdir {folder / 'tensorboard'}")
-
-    def _tell_changes(self) -> None:
-        """From the base to the last checkpoint that bench has scored."""
-        last = next(reversed(self._results), "")
-        for data in self.sets:
-            if last != _BASE and (before := self._attempts.get((_BASE, data.name))):
-                found = bench.between(before, self._attempts[last, data.name])
-                notice(f"\nFrom the base to {last}, {data.name}/{self._judged_by} {found}")
-
-    def _score(self, data: Prompts, step: int, label: str, save: Save) -> list[Result]:
-        n = self._opts.eval_n_samples
+    def _score(self, data: Prompts, step: int, observers: Sequence[Observer]) -> list[Result]:
+        n = self._as_in_training.n
         sampling = self._as_in_training if n > 1 else replace(self._as_in_training, temperature=0.0)
         parts = dict(self._rewards)
         if not data.missing_answer:
-            parts.setdefault("accuracy", 0.0)
-        values: dict[str, Values] = {name: [] for name in self._measures}
+            parts.setdefault("accuracy", 0.0)  # it is shown, whether or not the run trains on it
+        scores: list[list[_Scores]] = []
+        losses: dict[str, Values] = {name: [] for name in self._losses}
         facts: dict[str, Values] = {name: [] for name in FACTS}
-        example, scores = "", list[list[_Scores]]()
+        example = ""
         for rows in _chunks(data, step):
             groups = self._sample(data, rows, sampling, parts, step)
-            save(data.name, groups)
+            for observe in observers:
+                observe(data.name, groups)
             example = example or trajectories.in_brief(groups[0])
-            if self._opts.mode == "bench":
-                self._attempts.setdefault((label, data.name), {}).update(bench.attempts(groups, self._judged_by))
             for group in groups:
-                scores.append([_Scores.of(reply, "reward" in values) for reply in group.replies])
+                scores.append([_Scores.of(reply, "reward" in self._measures) for reply in group.replies])
                 facts["response_len"].append([reply.episode_length for reply in group.replies])
                 facts["truncated"].append([not reply.finished for reply in group.replies])
                 facts["reward_failures"].append([reply.reward is None for reply in group.replies])
-            if self._teacher:  # KL is an expectation under sampling, which a greedy reply says little about
-                sampled = groups if n > 1 else self._sample(data, rows, self._as_in_training, {}, step)
-                values.setdefault("teacher_kl", []).extend(self._teacher.kl(sampled))
-            if self.nll:
-                values.setdefault("nll", []).extend(self.nll(data, rows))
-        values = _by_measure(scores, values, [*parts, "reward"])
+            sampled = groups.copy if n > 1 else partial(self._sample, data, rows, self._as_in_training, {}, step)
+            for name, loss in self._losses.items():
+                losses[name] += loss(data, rows, sampled)
         facts["left_out"] = [[data.left_out]]
         if not any(map(any, facts["reward_failures"])):
             del facts["reward_failures"]
+
+        values = _by_measure(scores, self._measures, [*parts, "reward"])
         results = [Result(data.name, name, rows, n) for name, rows in values.items() if rows]
+        results += [Result(data.name, name, rows, n, is_loss=True) for name, rows in losses.items() if rows]
         results += [Result(data.name, name, rows, n, is_fact=True) for name, rows in facts.items() if rows]
         summary = ", ".join(f"{result.heading} {result}" for result in results)
         where = "On training rows" if data.is_training_data else "Held out"
         notice(f"{where} at step {step}: {summary} on {len(data.indices)} problems\n{example}")
         return results
 
-    def _beats_best(self, score: dict[str, Any], step: int, high_is_good: bool) -> bool:
-        best = saved.best(self._opts)
-        if not best:
-            return True
-        earlier = best.state["score"]
-        same_measure = (earlier["of"], earlier["rewards"]) == (score["of"], score["rewards"])
-        if not same_measure or (step == 0 and not self._opts.load_checkpoint):
-            notice(f"{best.path} was chosen by another run or measure, and is now {self._log.archive.move(best.path)}")
-            return True
-        return score["value"] > earlier["value"] if high_is_good else score["value"] < earlier["value"]
+
+def tags(results: Sequence[Result], prefix: str = "eval") -> dict[str, float]:
+    return {tag: value for result in results for tag, value in result.metrics(prefix).items()}
 
 
 def _chunks(data: Prompts, step: int) -> Iterator[list[int]]:
@@ -278,12 +244,12 @@ class _Scores:
         return cls(reply.rewards | total, not reply.is_scorable)
 
 
-def _by_measure(problems: list[list[_Scores]], others: dict[str, Values], rewards: list[str]) -> dict[str, Values]:
+def _by_measure(problems: list[list[_Scores]], first: list[str], rewards: list[str]) -> dict[str, Values]:
     """A lost reply counts as 0 or as the lowest of its problem, or else of the set, if that is less.
 
     Left out, it would let weights that fail on the hard problems beat those that try them.
     """
-    values = dict(others)
+    values: dict[str, Values] = {name: [] for name in first}
     for name in dict.fromkeys(name for problem in problems for reply in problem for name in reply.found):
         rows = [[reply.found[name] for reply in problem if name in reply.found] for problem in problems]
         lowest = min(value for row in rows for value in row)
@@ -293,28 +259,3 @@ def _by_measure(problems: list[list[_Scores]], others: dict[str, Values], reward
     if all(reply.is_lost for problem in problems for reply in problem):
         values |= {name: [[0.0] * len(one) for one in problems] for name in rewards if values.get(name) == []}
     return values
-
-
-def contestants(policy: Policy, opts: Options) -> Iterator[tuple[str, int, Adapter]]:
-    """Each adapter that bench scores, with its label and its step. Rank 0 reads them, one at a time."""
-    folders = _to_bench(opts) if ranks.rank() == 0 else []
-    if not (count := ranks.broadcast(len(folders))) and opts.pretrained_lora_path:
-        yield opts.pretrained_lora_path, 0, policy.snapshot()
-    elif not count or not (opts.checkpoint or opts.bench_latest):
-        yield _BASE, 0, policy.bare()
-    for number in range(count):
-        # Only now, since a live run may have replaced it meanwhile, or rotated it away.
-        checkpoint = saved.read(folders[number]) if folders else None
-        if found := ranks.broadcast(checkpoint and (checkpoint.path.name, checkpoint.step, checkpoint.adapter())):
-            name, step, adapter = found
-            yield f"step {step} ({name})", step, policy.sharded(adapter)
-
-
-def _to_bench(opts: Options) -> list[Path]:
-    found = [] if opts.checkpoint else saved.find(opts)
-    if opts.checkpoint or (opts.bench_latest and found):
-        return [resume.chosen(opts).path]
-    best = saved.best(opts)
-    if best and best.step not in {0, *(checkpoint.step for checkpoint in found)}:
-        found = sorted([best, *found], key=lambda checkpoint: checkpoint.step)
-    return [checkpoint.path for checkpoint in found]

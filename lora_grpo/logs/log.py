@@ -1,8 +1,7 @@
 """What a run records: the console, metrics.jsonl, TensorBoard, W&B and its replies. Rank 0 writes it all.
 
-A step's line on the console.
-
-Where curves are shown: TensorBoard, and Weights & Biases.
+metrics.jsonl has one row a step, and is the record that a resume trusts: a step whose row has its held-out scores is
+not evaluated again. A launch that trains steps again moves their old rows and replies to `set_aside/` first.
 """
 
 from __future__ import annotations
@@ -19,10 +18,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard import summary
+from torch.utils.tensorboard import SummaryWriter
 
 from lora_grpo import ranks
 from lora_grpo.cli import stored
@@ -36,37 +33,33 @@ if TYPE_CHECKING:
     from options import Options
 
 
-class Board:
-    """TensorBoard's event file. torch's own writer works in a thread, which answers a full disk with a traceback."""
-
+class TensorBoard:
     def __init__(self, folder: Path, first_step: int | None) -> None:
         """What earlier launches logged from `first_step` on is hidden."""
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}"  # TensorBoard reads them in order of name
+        self._folder = folder
         with files.writing(folder):
-            folder.mkdir(exist_ok=True)
-        self._append(Event(step=first_step, file_version="brain.Event:2"))
-        if first_step is not None:
-            self._append(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+            self._writer = SummaryWriter(str(folder), purge_step=first_step)
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        self._append(*(Event(step=step, summary=summary.scalar(tag, value)) for tag, value in values.items()))
+        with files.writing(self._folder):
+            for tag, value in values.items():
+                self._writer.add_scalar(tag, value, step)
+            self._writer.flush()  # a run that is stopped closes nothing
 
     def text(self, step: int, tag: str, text: str) -> None:
         block = textwrap.indent(text, "    ", lambda line: True)  # one Markdown code block, whatever it contains
-        block = block.encode(errors="replace").decode()
-        self._append(Event(step=step, summary=summary.text(tag, block)))
+        with files.writing(self._folder):
+            self._writer.add_text(tag, block.encode(errors="replace").decode(), step)
 
     def options(self, step: int, options: dict[str, Any]) -> None:
-        """Under Text, to read, and under HParams, to compare runs."""
+        """Under Text, to read, and under HParams, to compare runs. `add_hparams` would start a run of its own."""
         self.text(step, "options", "\n".join(f"{name}: {value!r}" for name, value in options.items()))
         plain = {name: value if isinstance(value, int | float) else ascii(value) for name, value in options.items()}
-        self._append(Event(step=step, summary=hparams_pb(plain)))
+        self._writer._get_file_writer().add_summary(hparams_pb(plain), step)
 
-    def _append(self, *events: Event) -> None:
-        with files.writing(self._path), self._path.open("ab") as file:
-            for event in events:
-                event.wall_time = time.time()
-                RecordWriter(file).write(event.SerializeToString())
+    def close(self) -> None:
+        with suppress(OSError):  # the run has failed on it already
+            self._writer.close()
 
 
 class Wandb:
@@ -168,20 +161,20 @@ def is_of_bench(row: Row) -> bool:
 
 
 class Log:
-    def __init__(self, opts: Options, first_step: int, lock: AbstractContextManager[Any]) -> None:
+    def __init__(self, opts: Options, first_step: int, lock: AbstractContextManager[Any], writes: bool = True) -> None:
         """Training sets aside what was logged from `first_step` on, since it runs those steps again.
 
         A stop waits for `lock`, and so leaves no row half written.
         """
         self._opts, self._folder, self._lock = opts, Path(opts.save_path), lock
-        self._writes = ranks.rank() == 0 and opts.mode != "chat"
-        self.archive = Archive(self._folder)
+        self._writes = writes and ranks.rank() == 0
+        self._archive = Archive(self._folder)
         self._newest: deque[Row] = deque(maxlen=WINDOW)
         self._wandb: Wandb | None = None
         if not self._writes:
             return
         is_training = opts.trains
-        self._board = Board(self._folder / "tensorboard", first_step if is_training else None)
+        self._tensorboard = TensorBoard(self._folder / "tensorboard", first_step if is_training else None)
         if is_training:
             with self._editing():
                 self._set_aside_from(first_step)
@@ -189,12 +182,12 @@ class Log:
             launch = stored.launch(opts)
             record = launch.pop("options") | launch | {"versions": _versions()}
             files.replace(self._folder / "options.json", json.dumps(record, indent=1))
-            self._board.options(first_step, opts.saved())
+            self._tensorboard.options(first_step, opts.saved())
         if opts.use_wandb:
             self._wandb = Wandb(self._folder, opts.saved(), resumes=first_step > 0 or not is_training)
 
-    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: Row, note: str = "") -> Callable[[], None]:
-        """A function that logs a finished step and prints `note`, from any thread. All ranks call this together."""
+    def entry(self, step: int, steps: int, groups: Sequence[Group], metrics: Row) -> Callable[[], None]:
+        """A function that logs a finished step, from any thread. All ranks call this together."""
         tokens = sum(sequence.length for group in groups for _, sequence in group.sequences())
         metrics = metrics | {"perf/tokens_per_s": tokens / metrics["time/step"], "perf/memory_gb": memory.peak_gb()}
 
@@ -204,8 +197,6 @@ class Log:
                 self.write(step, metrics)
                 self._newest.append({"step": step} | metrics)
                 notice(step_line(list(self._newest), steps, has_rewards=not self._opts.teacher_alone))
-                if note:
-                    notice(note)
 
         return log
 
@@ -248,7 +239,7 @@ class Log:
         if not self._writes:
             yield lambda name, groups: None
             return
-        beside_training = self._opts.mode == "bench" and (self._folder / "options.json").exists()
+        beside_training = not self._opts.trains and (self._folder / "options.json").exists()
         stem = f"bench_step{step}" if beside_training else f"step{step}"  # the run's own files stay
         with files.whole_file(self._folder / "evaluations" / f"{stem}.jsonl") as file:
             rows = trajectories.Rows(self._folder)
@@ -268,12 +259,14 @@ class Log:
             raise
 
     def close(self) -> None:
+        if self._writes:
+            self._tensorboard.close()
         if self._wandb:
             self._wandb.close()
 
     def _replies(self, step: int, groups: Sequence[Group]) -> None:
         for number, group in enumerate(groups[:3]):
-            self._board.text(step, f"samples/{number}", trajectories.best_and_worst(group))
+            self._tensorboard.text(step, f"samples/{number}", trajectories.best_and_worst(group))
         if self._opts.save_trajectories:
             self._write_replies(self._folder / "trajectories" / f"step{step}.jsonl", groups)
         elif sample := trajectories.sample(groups, step):
@@ -286,14 +279,14 @@ class Log:
     def _set_aside_from(self, first_step: int) -> None:
         rows = logged_rows(self._folder)
         if later := [row for row in rows if row["step"] >= first_step]:
-            files.replace(self.archive.place_for(self._folder / "metrics.jsonl"), "".join(map(_line, later)))
+            files.replace(self._archive.place_for(self._folder / "metrics.jsonl"), "".join(map(_line, later)))
         for file in [file for name in _OF_REPLIES for file in self._folder.glob(f"{name}/step*.jsonl")]:
             number = file.stem.removeprefix("step")
             if number.isdecimal() and int(number) >= first_step:
-                self.archive.move(file)
+                self._archive.move(file)
         self._rewrite([row for row in rows if row["step"] < first_step])
-        if self.archive.folder:
-            notice(f"What was logged from step {first_step} on has moved to {self.archive.folder}")
+        if self._archive.folder:
+            notice(f"What was logged from step {first_step} on has moved to {self._archive.folder}")
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -305,7 +298,7 @@ class Log:
         files.replace(self._folder / "metrics.jsonl", "".join(map(_line, rows)))
 
     def _plot(self, step: int, metrics: Row) -> None:
-        self._board.scalars(step, metrics)
+        self._tensorboard.scalars(step, metrics)
         if self._wandb:
             self._wandb.scalars(step, metrics)
 

@@ -1,14 +1,13 @@
-"""Ending a run from outside: SIGTERM, Ctrl-C, a closed terminal, or the death of torchrun.
+"""The emergency checkpoint: the last finished step, kept where rank 0 can save it whatever else is going on.
 
-Python runs a signal's handler in the main thread, which may not come back from a collective or a
-kernel for minutes. It also writes the signal's number to a pipe at once, so a thread reads that.
+When a run must end, its ranks may be in a collective, in a long kernel, between two of a step's updates, or dead. So
+nothing is asked of them then. After every step they send rank 0 a snapshot, which travels while the next step samples,
+and any thread of rank 0 can write that alone. A step is logged only once its snapshot has arrived, so a step that is
+logged is never lost.
 
-The last finished step, kept where rank 0 can save it whatever else is going on.
-
-When a run must end, its ranks may be in a collective, in a long kernel, between two of a step's
-updates, or dead. So nothing is asked of them then: after every step they send rank 0 a snapshot,
-and any thread of rank 0 can write that alone. It travels while the next step samples. A step is
-logged only once its snapshot has arrived, so a step that is logged is never lost.
+The end may be SIGTERM, Ctrl-C, a closed terminal, or the death of torchrun. Python runs a signal's handler in the main
+thread, which may not come back for minutes. But it also writes the signal's number to a pipe at once, and a thread
+reads that.
 """
 
 import os

@@ -1,8 +1,8 @@
-"""A folder under `set_aside/` for what a launch would otherwise overwrite. It is made when first needed.
+"""Files of a run: atomic writes, locks, and the archive `set_aside/`.
 
-Locks between processes: one training run in a folder at a time, and one writer of a file that modes share.
-
-Writes that a crash cannot leave half done, that fail with one message, and that delete only our own files.
+A file or a folder is written under a hidden name, flushed and renamed, so a crash leaves the old one or the new one.
+Each folder lists the files that we put there, and only those are ever deleted: what a user has added moves aside.
+Any failure to write is one message.
 """
 
 import fcntl
@@ -198,6 +198,8 @@ def _take(lock: TextIO) -> bool:
 
 
 class Archive:
+    """A folder under `set_aside/` for what a launch would otherwise overwrite. It is made when first needed."""
+
     def __init__(self, run: Path) -> None:
         self._run = run
         self.folder: Path | None = None

@@ -1,4 +1,4 @@
-"""What this machine can do: whether torch can use its GPU, and which tuning flags have an effect."""
+"""What this machine can do: whether torch can use its GPU, and which of torch's kernels suit a run."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lora_grpo import ranks
+from lora_grpo.cli import idle
 from lora_grpo.errors import RunError, first_line, notice
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tuned_for_device(opts: Options) -> Iterator[None]:
     """torch's choice of kernels for a run. Afterwards it is as it was."""
     check_gpu_is_usable()
-    _name_idle_flags(opts)
+    for line in idle.on_device(opts, _on_gpu(), has_flash_attention(), ranks.size()):
+        notice(line)
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     with ExitStack() as stack:
         for name in _CPU_PLANS.keys() - os.environ.keys():
@@ -58,22 +60,6 @@ def _keep_in_heap(largest: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, largest)
         mallopt(_M_TRIM_THRESHOLD, 2 * _IN_HEAP_USUALLY)
-
-
-def _name_idle_flags(opts: Options) -> None:
-    own_sglang = opts.engine_type == "sglang" and not opts.engine_url
-    has_flash = _on_gpu() and opts.dtype != "fp32" and torch.cuda.get_device_capability() >= _AMPERE
-    idle = {
-        "--flash_attn": opts.flash_attn and not has_flash,
-        "--adam_offload": opts.adam_offload and not _on_gpu(),
-        "--offload_activations": opts.offload_activations and not _on_gpu(),
-        "--offload_base": opts.offload_base and not (_on_gpu() and own_sglang and ranks.size() == 1),
-        "--enable_engine_sleep": opts.enable_engine_sleep and not _on_gpu(),
-        "--engine_mem_util": opts.engine_mem_util != type(opts).engine_mem_util and not (_on_gpu() and own_sglang),
-        "--engine_tp_size": opts.engine_tp_size > 1 and not own_sglang,
-    }
-    if flags := [flag for flag, unused in idle.items() if unused]:
-        notice(f"No gain from {', '.join(flags)} with this device, dtype and engine.")
 
 
 def check_gpu_is_usable() -> None:
@@ -118,6 +104,11 @@ def _check_kernels() -> None:
             f"{', '.join(torch.cuda.get_arch_list())}. Install a build of torch that has them "
             "(https://pytorch.org/get-started/locally/), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
+
+
+def has_flash_attention() -> bool:
+    """And with it, bf16."""
+    return _on_gpu() and torch.cuda.get_device_capability() >= _AMPERE
 
 
 def nvidia_gpus() -> list[str]:

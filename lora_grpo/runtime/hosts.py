@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lora_grpo import ranks
-from lora_grpo.cli import inherit
-from lora_grpo.logs import card
-from lora_grpo.runtime import files, saved
-from lora_grpo.runtime.saved import Checkpoint
+from lora_grpo.cli import inherit, stored
+from lora_grpo.runtime import files
 
 if TYPE_CHECKING:
     from options import Options
@@ -28,27 +26,29 @@ def with_options_of(sender: int, opts: Options) -> Options:
     """
     mine = opts.saved()
     theirs, defaults = ranks.broadcast(mine, sender), type(opts)().saved()
-    own = {*inherit.OF_ONE_MACHINE, *(name for name in card.PLACES if mine[name] != defaults[name])}
+    own = {*inherit.OF_ONE_MACHINE, *(name for name in stored.PLACES if mine[name] != defaults[name])}
     taken = {name: value for name, value in theirs.items() if name not in own and value != mine[name]}
     return replace(opts, **type(opts)._checked(taken))
 
 
 @contextmanager
-def sent_by(sender: int, checkpoint: Checkpoint | None, save_path: Path) -> Iterator[Checkpoint | None]:
-    """The checkpoint of the rank `sender`, on every rank. A machine that lacks it has a copy until the block ends."""
+def sent_by(sender: int, checkpoint: Any, names: Sequence[str], save_path: Path) -> Iterator[Any]:
+    """The `ckpt.Checkpoint` of the rank `sender`, if it has one, on every rank.
+
+    A machine that lacks it has a copy of its files of these `names` until the block ends.
+    """
     wanted = ranks.broadcast(checkpoint, sender)
     lacks_it = wanted and not (checkpoint and checkpoint.state == wanted.state)
     if not any(ranks.gather(bool(lacks_it))):
         yield checkpoint
         return
-    assert wanted
     folder = save_path / f".received_{ranks.rank() - ranks.local_rank()}"
     writes = lacks_it and ranks.local_rank() == 0
     try:
-        for name in (saved.WEIGHTS, saved.TENSORS):
+        for name in names:
             _send(wanted.path / name, sender, folder / name if writes else None)
         ranks.barrier()
-        yield Checkpoint(folder, wanted.state) if lacks_it else checkpoint
+        yield replace(wanted, path=folder) if lacks_it else checkpoint
     finally:
         if writes:
             shutil.rmtree(folder, ignore_errors=True)

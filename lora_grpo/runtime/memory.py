@@ -1,30 +1,24 @@
-"""Make a run fit its device: before any weights load, choose the savings that it needs, or say what would help.
+"""Memory: how much is free, and the plan that makes a run fit before any weights load.
 
-No saving here changes what is learned. Four bits would, so they are only ever suggested.
-
-How much memory the run has used, what else would fit, and whether the machine is about to run out.
+The rule is short. While the estimate is over what is free, take the next of a fixed list of savings, from cheap to
+costly, if it helps. No saving changes what is learned. Four bits would, so they are only ever suggested.
 """
 
 from __future__ import annotations
 
 import resource
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
-from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
-import transformers
 
 from lora_grpo import ranks
 from lora_grpo.data.dataset import Prompts
 from lora_grpo.errors import RunError, notice
-from lora_grpo.model.loading import Base
 from lora_grpo.model.patches import MemoryOptions
 from lora_grpo.model.paths import Pass
 from lora_grpo.runtime import hardware, memory_estimate
@@ -34,7 +28,6 @@ if TYPE_CHECKING:
     from options import Options
 
 _CGROUP = Path("/sys/fs/cgroup")
-_LOW_SHARE, _LOW_BYTES = 0.05, 2 * 10**9  # less than both of these is nearly nothing, on a laptop and on a server
 _USABLE = 0.95  # of a GPU's memory; the rest is lost between the allocator's blocks
 
 
@@ -71,11 +64,6 @@ def free() -> float:
     return min(left for left, _ in _host_limits()) / ranks.local_size()
 
 
-def nearly_full() -> bool:
-    """Past this, the system kills a process before it can say a word."""
-    return any(left < min(_LOW_SHARE * total, _LOW_BYTES) for left, total in _host_limits())
-
-
 def _host_limits() -> list[tuple[int, int]]:
     """The free and the total bytes of the machine, and of its container."""
     machine = psutil.virtual_memory()
@@ -92,6 +80,7 @@ _GPU_SPARE_SHARE = 0.9  # the rest is for a step's attention scores, and its gra
 _DOUBT = 1.05  # an estimate may be too high by this factor
 _PROMPTS_READ = 128
 _SHORT_REPLY = 64  # tokens. A run is refused only if replies that end so soon would not fit either
+_SGLANG_SHARES = (0.6, 0.7, 0.8, 0.85, 0.9, 0.25)  # that are tried after the default
 _ONE_COPY = {"engine_type": "builtin", "sync_method": "adapter"}
 _Flags = dict[str, Any]
 
@@ -103,20 +92,21 @@ class Plan:
     cache_bytes: int  # what the built-in engine may take for keys and values
 
 
-def plan(opts: Options, sizes: Sizes, sets: list[Prompts], teacher: Base | None, given: Options | None = None) -> Plan:
-    """All ranks call this together, and get the same plan. `given` has the options with their `auto`s."""
-    on_gpu = ranks.device().type == "cuda"
-    has_flash = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+def plan(opts: Options, sizes: Sizes, sets: list[Prompts] | None, others: float, any_engine: bool) -> Plan:
+    """All ranks call this together, and get the same plan.
+
+    `sets` has all prompts, unless they are made as the run goes. `others` is the bytes of other models on the device.
+    With `any_engine`, the user has left the engine open.
+    """
     rooms: Any = zip(*ranks.gather(room()), strict=True)
     free_now, most, host = map(min, rooms)
-    others = _teachers_bytes(teacher) + _reward_models_size(opts) * sizes.itemsize
+    on_gpu, has_flash = ranks.device().type == "cuda", hardware.has_flash_attention()
     asked = MemoryEstimate(sizes, opts, opts.prompt_max_len, ranks.size(), free_now, on_gpu, has_flash, others)
     shortest = 0
     if asked.peak() > free_now:
         hardware.check_gpu_is_usable()  # or the advice would be for the wrong device
-        shortest, longest = _prompt_lengths(sets, opts)
+        shortest, longest = _prompt_lengths(sets, opts.prompt_max_len) if sets else (0, opts.prompt_max_len)
         asked = replace(asked, prompt=longest)
-    any_engine = bool(given and given.engine_type == "auto" and given.sync_method in ("auto", "adapter"))
     chosen = fitted(asked, most, host, shortest, any_engine)
     return Plan(chosen.opts, chosen.peak(), cache_bytes(chosen))
 
@@ -131,18 +121,18 @@ def fitted(
             f"{asked.snapshots_on_host() / 1e9:.1f} GB a rank of main memory, and {host / 1e9:.1f} GB are free: "
             "lower --lora_rank"
         )
-    flags, chosen = _cheapest(asked, host, any_engine)
+    chosen = _with_savings(asked, host, any_engine)
     needs = f"about {chosen.peak() / 1e9:.1f} GB a rank, and {asked.room / 1e9:.1f} GB are free"
     if chosen.peak() > asked.room:
         at_best = replace(asked, prompt=shortest_prompt)
         if not asked.opts.ignore_eos:
             at_best = replace(at_best, replies_end_at=_SHORT_REPLY)
-        if _cheapest(at_best, host, any_engine)[1].peak() > _DOUBT * most:
-            raise RunError(f"even with every saving this run needs {needs}. {_advice(asked, host)}")
-    if flags:
-        notice(f"To fit in memory, the run uses {_written(flags)}: it needs {needs}.")
+        if _with_savings(at_best, host, any_engine).peak() > _DOUBT * most:
+            raise RunError(f"even with every saving this run needs {needs}. {_advice(asked)}")
+    if flags := _added_flags(asked.opts, chosen.opts):
+        notice(f"To fit in memory, the run uses {flags}: it needs {needs}.")
     if chosen.peak() > asked.room:
-        notice(f"Warning: with replies of full length the run may not fit: it needs {needs}. {_advice(asked, host)}")
+        notice(f"Warning: with replies of full length the run may not fit: it needs {needs}. {_advice(asked)}")
     return chosen
 
 
@@ -159,116 +149,80 @@ def savings(opts: Options) -> MemoryOptions:
     return MemoryOptions(opts.gradient_checkpointing, opts.offload_activations, memory_estimate.mlp_tokens(opts))
 
 
-def _cheapest(asked: MemoryEstimate, host: float, any_engine: bool = False) -> tuple[_Flags, MemoryEstimate]:
-    """The first choice that fits, or else the one that comes closest."""
-    closest: tuple[_Flags, MemoryEstimate] = {}, asked
-    for flags in _choices(asked):
-        tried = replace(asked, opts=replace(asked.opts, **flags))
-        if flags and tried.on_gpu and tried.on_host() > host:
-            continue
-        if tried.peak() <= asked.room:
-            return flags, tried
-        if tried.peak() < 0.99 * closest[1].peak():
-            closest = flags, tried
-    if any_engine and (one_copy := _one_copy(asked.opts)):
-        flags, tried = _cheapest(replace(asked, opts=replace(asked.opts, **one_copy)), host)
-        if tried.peak() < closest[1].peak():
-            return one_copy | flags, tried
-    return closest
+def _with_savings(asked: MemoryEstimate, host: float, any_engine: bool) -> MemoryEstimate:
+    """The rule. If it does not make the run fit, the result is as near as it comes."""
+    may_choose_share = asked.opts.engine_mem_util == type(asked.opts).engine_mem_util
+    chosen = _with_best_share(asked) if may_choose_share else asked
+    for flags in _savings_in_order(asked):
+        tried = _with(chosen, flags)
+        tried = _with_best_share(tried) if may_choose_share else tried
+        if _excess(tried) < _excess(chosen) and not (tried.on_gpu and tried.on_host() > _DOUBT * host):
+            chosen = tried
+    if _excess(chosen) and any_engine and not asked.opts.engine_url:
+        return min(chosen, _with_savings(_with(asked, _ONE_COPY), host, any_engine=False), key=_excess)
+    return chosen
 
 
-def _one_copy(opts: Options) -> _Flags:
-    return {name: value for name, value in _ONE_COPY.items() if value != getattr(opts, name) and not opts.engine_url}
-
-
-def _choices(asked: MemoryEstimate) -> Iterator[_Flags]:
-    """From cheap to costly: a saving is tried only when all of those below it are not enough."""
-    opts, on_gpu = asked.opts, asked.on_gpu
-    trains, usual = opts.trains, opts.pass_tokens(on_gpu, asked.prompt)
-    own_sglang = on_gpu and opts.samples and opts.engine_type == "sglang" and not opts.engine_url
-    can_sleep = own_sglang and not (opts.max_staleness or asked.sizes.four_bits)
-    has_usual_share = opts.engine_mem_util == type(opts).engine_mem_util
-    possible: dict[str, list[Any]] = {
-        "offload_base": [True] * (can_sleep and asked.ranks == 1),
-        "offload_activations": [True] * (trains and on_gpu),
-        "gradient_checkpointing": [True] * trains,
-        "enable_engine_sleep": [True] * (trains and can_sleep),
-        "adam_offload": [True] * (trains and on_gpu),
-        "micro_train_tokens": [usual // 2, usual // 4] * (trains and not opts.micro_train_tokens),
-        "engine_mem_util": [0.6, 0.7, 0.8, 0.85, 0.9, 0.25] * (own_sglang and has_usual_share),
-    }
-    for values in product(*([None, *some] for some in possible.values())):
-        pairs = zip(possible, values, strict=True)
-        yield {name: value for name, value in pairs if value and value != getattr(opts, name)}
-
-
-def _advice(asked: MemoryEstimate, host: float) -> str:
-    """The changes of which any one makes the run fit; failing that, the first few that do so together."""
-    sizes, opts = asked.sizes, asked.opts
-    one_copy, has_bf16 = _one_copy(opts), asked.has_flash or not asked.on_gpu
-    is_new_adapter = opts.trains and not (opts.load_checkpoint or opts.pretrained_lora_path)
-    changes: list[list[_Flags]] = [  # for each, the mildest comes first
-        [one_copy] * bool(one_copy),
-        [{"load_in_4bit": True} | one_copy] * (not sizes.four_bits),
-        [{"dtype": "bf16" if has_bf16 else "fp16"}] * (opts.dtype == "fp32" and (has_bf16 or sizes.bears_fp16)),
-        _halved(opts, "lora_rank", 8) * is_new_adapter,
-        _halved(opts, "micro_train_tokens", 512) * opts.trains,
-        _halved(opts, "n_samples_per_prompt", 4) * (opts.mode == "train"),
-        _halved(opts, "generate_max_len", 256),
-        _halved(opts, "prompt_max_len", 256),
+def _savings_in_order(asked: MemoryEstimate) -> list[_Flags]:
+    """Those that this run can have."""
+    opts, on_gpu, usual = asked.opts, asked.on_gpu, asked.opts.pass_tokens(asked.on_gpu, asked.prompt)
+    can_sleep = _has_own_sglang(asked) and not (opts.max_staleness or asked.sizes.four_bits)
+    possible: list[tuple[_Flags, bool]] = [
+        ({"enable_engine_sleep": True}, opts.trains and can_sleep),
+        ({"gradient_checkpointing": True}, opts.trains),
+        ({"micro_train_tokens": usual // 2}, opts.trains and not opts.micro_train_tokens),
+        ({"micro_train_tokens": usual // 4}, opts.trains and not opts.micro_train_tokens),
+        ({"adam_offload": True}, opts.trains and on_gpu),
+        ({"offload_activations": True}, opts.trains and on_gpu),
+        ({"offload_base": True}, can_sleep and asked.ranks == 1),
     ]
-
-    def fits(flags: _Flags) -> bool:
-        new = replace(opts, **flags)
-        itemsize = 4 if new.dtype == "fp32" else 2
-        smaller = replace(sizes, rank=new.lora_rank, itemsize=itemsize, four_bits=sizes.four_bits or new.load_in_4bit)
-        prompt = min(asked.prompt, new.prompt_max_len)
-        return _cheapest(replace(asked, opts=new, sizes=smaller, prompt=prompt), host)[1].peak() <= asked.room
-
-    if alone := [flags for some in changes if (flags := next(filter(fits, some), None))]:
-        return f"It would fit with {', or with '.join(map(_written, alone))}."
-    together: _Flags = {}
-    for flags in (flags for some in changes for flags in some):
-        together |= flags
-        if fits(together):
-            return f"It would fit with {_written(together)}."
-    return "Choose a smaller --pretrain, or a larger device."
+    return [flags for flags, is_possible in possible if is_possible]
 
 
-def _halved(opts: Options, name: str, least: int) -> list[_Flags]:
-    value = getattr(opts, name) or 0
-    found = [{name: value >> times} for times in range(1, 8) if value >> times >= least]
-    if name == "n_samples_per_prompt":  # these two must follow, or the options would not be valid
-        return [flags | {"train_batch_size": None} for flags in found]
-    return [flags | {"overlong_buffer_len": None} for flags in found] if name == "generate_max_len" else found
+def _with_best_share(estimate: MemoryEstimate) -> MemoryEstimate:
+    """SGLang's share of the card must hold its model, and leave room for ours. The first that does is taken."""
+    shares = (type(estimate.opts).engine_mem_util, *_SGLANG_SHARES) if _has_own_sglang(estimate) else ()
+    return min((_with(estimate, {"engine_mem_util": share}) for share in shares), key=_excess, default=estimate)
 
 
-def _written(flags: _Flags) -> str:
-    return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in flags.items() if value)
+def _has_own_sglang(estimate: MemoryEstimate) -> bool:
+    opts = estimate.opts
+    return estimate.on_gpu and opts.samples and opts.engine_type == "sglang" and not opts.engine_url
 
 
-def _prompt_lengths(sets: list[Prompts], opts: Options) -> tuple[int, int]:
+def _with(estimate: MemoryEstimate, flags: _Flags) -> MemoryEstimate:
+    return replace(estimate, opts=replace(estimate.opts, **flags))
+
+
+def _excess(estimate: MemoryEstimate) -> float:
+    """The bytes by which sampling and training are over what is free. A saving may help only one of them."""
+    phases = [estimate.sampling(), estimate.training()] if estimate.opts.trains else [estimate.sampling()]
+    return sum(max(0, peak - estimate.room) for peak in phases)
+
+
+def _added_flags(before: Options, after: Options) -> str:
+    added = {name: value for name, value in after.saved().items() if value != before.saved()[name]}
+    return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in added.items())
+
+
+def _advice(asked: MemoryEstimate) -> str:
+    """What the rule may not choose, since it would change the run."""
+    sizes, opts, has_bf16 = asked.sizes, asked.opts, asked.has_flash or not asked.on_gpu
+    flags = ["--load_in_4bit"] * (not sizes.four_bits)
+    if opts.engine_type == "sglang" and not opts.engine_url:
+        flags.append("--engine_type builtin")
+    if opts.dtype == "fp32" and (has_bf16 or sizes.bears_fp16):
+        flags.append("--dtype bf16" if has_bf16 else "--dtype fp16")
+    lower = "a lower --generate_max_len, --prompt_max_len, --n_samples_per_prompt or --lora_rank"
+    return f"Try {', '.join([*flags, lower])}, or a smaller --pretrain."
+
+
+def _prompt_lengths(sets: list[Prompts], limit: int) -> tuple[int, int]:
     """The fewest and the most tokens. Of a large set only some are read, and the others may be twice as long."""
-    if (
-        opts.tools or opts.code_makes_prompts or opts.mode in ("sft", "chat")
-    ):  # a world, a worked reply or the user adds to the rows
-        return 0, opts.prompt_max_len
-    shortest, longest = opts.prompt_max_len, 0
+    shortest, longest = limit, 0
     for data in sets:
         some = data.indices[:: len(data.indices) // _PROMPTS_READ + 1]
         for length in (len(data[index].ids) for index in some):
             shortest = min(shortest, length)
             longest = max(longest, length if len(some) == len(data.indices) else 2 * length)
-    return min(shortest, longest), min(longest, opts.prompt_max_len)
-
-
-def _teachers_bytes(teacher: Base | None) -> float:
-    return sum(weight.nbytes for weight in teacher.skeleton().parameters()) / ranks.size() if teacher else 0
-
-
-def _reward_models_size(opts: Options) -> int:
-    if opts.reward_pretrain:
-        with suppress(ValueError), torch.device("meta"):  # loading it will say what is wrong
-            config = transformers.AutoConfig.from_pretrained(expanduser(opts.reward_pretrain))
-            return transformers.AutoModelForSequenceClassification.from_config(config).num_parameters()
-    return 0
+    return min(shortest, longest), min(longest, limit)

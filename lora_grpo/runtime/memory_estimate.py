@@ -1,4 +1,8 @@
-"""How many bytes a rank will need, from the model's shapes and the options. `scripts/count_memory.py` checks it."""
+"""How many bytes a rank will need, from the model's shapes and the options.
+
+A step has two phases that seldom hold their memory together: sampling, with its KV cache, and training, with its
+activations. Each is a sum of plain terms here. `scripts/count_memory.py` checks the sums against a count of tensors.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lora_grpo import adapters
-from lora_grpo.engines.builtin import kv_cache
 from lora_grpo.model import equivalence
 from lora_grpo.model.loading import Base, overflows_fp16
 
@@ -26,7 +29,7 @@ _SGLANG_CACHE = 4e9  # it queues what does not fit, so it needs no more than thi
 _CPU_SLACK = 0.5e9  # what the allocator and oneDNN keep
 _FEWEST_MLP_TOKENS = 1024  # smaller slices would save little
 _KEPT_STORE = 1 / 30  # of the room, which is a little less than the card: the built-in engine keeps a smaller store
-_JOINED_ADAPTER = 1.5  # the built-in engine's is so much larger, for the zeros between the halves that it joins
+_JOINED_ADAPTER = 1.5  # the built-in engine's is so much larger, for the zeros between the matrices that it joins
 _LOGIT_BYTES = 16  # on the plain path: a logit, its log-prob and their gradients
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # a config's names for it
 
@@ -148,7 +151,7 @@ class MemoryEstimate:
     room: float  # bytes of the device; SGLang takes a share of them
     on_gpu: bool
     has_flash: bool  # and bf16
-    others: float = 0  # bytes of a teacher and a reward model
+    others: float = 0  # bytes of other models, such as a teacher
     replies_end_at: float = math.inf  # tokens. By default every reply has its full length
 
     def peak(self) -> float:
@@ -157,7 +160,7 @@ class MemoryEstimate:
     def sampling(self) -> float:
         """With the smallest key-value store that will do."""
         sizes, opts = self.sizes, self.opts
-        held = self._base() - self._parked() + self._adapter(with_moments=opts.trains and not opts.adam_offload)
+        held = self._base() - self._offloaded_base() + self._adapter(with_moments=opts.trains and not opts.adam_offload)
         if not self._has_engine():
             return held
         if not self._sglang_has_share():
@@ -184,7 +187,7 @@ class MemoryEstimate:
         sizes, opts = self.sizes, self.opts
         # The blocks of all shorter passes come to as much again, at most.
         inputs = 2 * sizes.blocks * _pinned(self.pass_tokens() * sizes.width * sizes.itemsize)
-        return self.snapshots_on_host() + opts.trains * opts.offload_activations * inputs + self._parked()
+        return self.snapshots_on_host() + opts.trains * opts.offload_activations * inputs + self._offloaded_base()
 
     def snapshots_on_host(self) -> float:
         """The last step's stays while the next is made. Each has the adapter, two moments, and perhaps the start."""
@@ -195,19 +198,18 @@ class MemoryEstimate:
 
     def group_cache(self) -> float:
         """The keys and values of one group, which the built-in engine samples at once. It has the prompt's twice."""
-        opts = self.opts
-        by_mode = {"train": max(opts.n_samples_per_prompt, opts.eval_n_samples), "chat": 1}
-        rows = by_mode.get(opts.mode, opts.eval_n_samples)
+        opts, rows = self.opts, self.opts.largest_group
         if self.on_gpu and opts.engine_type == "builtin" and not self.sizes.logits:  # it is reserved; else it grows
-            tokens = kv_cache.tokens_on_gpu(rows, opts.generate_max_len, rows if opts.agent else 1, self.prompt)
+            from lora_grpo.engines.builtin.kv_cache import tokens_on_gpu  # only this engine's runs import it
+
+            tokens = tokens_on_gpu(rows, opts.generate_max_len, rows if opts.agent else 1, self.prompt)
         else:
             tokens = 2 * self.prompt + rows * self._reply()
         return tokens * self.sizes.cache * self.sizes.itemsize
 
     def pass_tokens(self) -> int:
         opts = self.opts
-        of_update = opts.rollout_batch_size if opts.mode == "sft" else opts.train_batch_size
-        replies = min(of_update or 2**31, opts.micro_train_batch_size or 2**31)
+        replies = min(opts.replies_an_update, opts.micro_train_batch_size or 2**31)
         return max(self._sequence(), min(opts.pass_tokens(self.on_gpu, self.prompt), replies * self._sequence()))
 
     def _reply(self) -> int:
@@ -228,7 +230,7 @@ class MemoryEstimate:
             blocks = min(blocks, blocks / self.ranks + 3 * blocks / sizes.blocks)  # some are gathered
         return blocks + sizes.outside * sizes.itemsize + self.others
 
-    def _parked(self) -> float:
+    def _offloaded_base(self) -> float:
         return self.sizes.block_bytes if self.opts.offload_base and not self._is_sharded() else 0
 
     def _has_start(self) -> bool:
@@ -260,7 +262,7 @@ class MemoryEstimate:
         if self.opts.engine_type == "sglang":
             return sizes.bytes / self.opts.engine_tp_size
         is_small = sizes.bytes < SMALL_BYTES and not sizes.four_bits
-        is_own = is_small or self._is_sharded() or self._parked() or not self._engine_shares_base()
+        is_own = is_small or self._is_sharded() or self._offloaded_base() or not self._engine_shares_base()
         return sizes.block_bytes if is_own else 0
 
     def _decoding(self) -> float:
@@ -285,7 +287,7 @@ class MemoryEstimate:
         return self._engines_copy() + (store if self.on_gpu and store <= _KEPT_STORE * self.room else 0)
 
     def _before_sglang(self) -> float:
-        return self._base() - self._parked() + 4 * self.sizes.adapter / self.ranks
+        return self._base() - self._offloaded_base() + 4 * self.sizes.adapter / self.ranks
 
     def _sglangs_share(self) -> float:
         return self.opts.engine_mem_util * max(0, self.room - self._before_sglang())

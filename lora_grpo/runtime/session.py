@@ -1,4 +1,8 @@
-"""What surrounds a run: its ranks, its folder, the signals that stop it, and the parts that must be closed."""
+"""What surrounds a run: its ranks, its folder, the signals that stop it, and the parts that must be closed.
+
+`train_colocate.start` opens one `Session`, and hands it each part that holds a process, a socket or a file. However
+the run ends, the last finished step is saved first, and then those parts are closed in reverse order.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _T = TypeVar("_T")
 
 
 class Session:
-    """A context. If a signal or an error ends it, the step that `rescue` holds is saved before anything is closed."""
+    """A context. If a signal or an error ends it, the step that `emergency` holds is saved first."""
 
     def __init__(self, opts: Options) -> None:
         self.opts, self.emergency, self._stack = opts, EmergencyCheckpoint(), ExitStack()

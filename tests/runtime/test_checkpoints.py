@@ -19,7 +19,6 @@ import packing
 import train_colocate
 from lora_grpo import ranks
 from lora_grpo.errors import RunError
-from lora_grpo.runtime import saved
 from options import Options
 from trainer import Trainer
 
@@ -87,7 +86,7 @@ def test_no_file_of_the_users_is_deleted_and_the_earlier_final_stays(llama, tmp_
     assert all((tmp_path / name).read_text() == name for name in mine[:3])
     assert [path.name for path in tmp_path.glob("global*")] == ["global_step3_lora"]
     assert_close(adapter(tmp_path, "final_ckpt_step1"), first, 0)
-    assert [checkpoint.step for checkpoint in saved.find(dataclasses.replace(export, ckpt_path=tmp_path))] == [1, 3]
+    assert [checkpoint.step for checkpoint in ckpt.find(dataclasses.replace(export, ckpt_path=tmp_path))] == [1, 3]
 
 
 def test_a_step_is_logged_only_once_its_copy_has_arrived_and_the_next_does_not_wait(llama, tmp_path, monkeypatch):
@@ -291,7 +290,7 @@ def test_a_run_folder_of_the_first_release_opens_whole(tmp_path, monkeypatch, na
 
 @pytest.mark.parametrize(("more", "home"), [("--adam_offload", "cpu"), ("", "meta"), ("--mode bench", None)])
 def test_a_resume_puts_adams_moments_where_they_rest_and_bench_loads_none(llama, tmp_path, monkeypatch, more, home):
-    checkpoint = saved.read(run(llama, tmp_path / "run", "--max_steps 1") / "final_ckpt")
+    checkpoint = ckpt.read(run(llama, tmp_path / "run", "--max_steps 1") / "final_ckpt")
     with train_colocate.start(Options.parse(flags(llama, tmp_path / "new"))) as started, monkeypatch.context() as patch:
         patch.setattr(ranks, "device", lambda: torch.device("meta"))
         ckpt.restore(checkpoint, started.trainer, Options.parse(more.split()))

@@ -55,8 +55,8 @@ def test_a_smaller_card_gets_more_savings_in_one_line(fit, capsys):
 def test_replies_that_may_end_early_get_a_warning_and_those_that_cannot_are_refused(fit, capsys):
     long = f"{BUILTIN} --load_in_4bit --generate_max_len 32000 --n_samples_per_prompt 2"
     assert not fit(15, long, host=7e9).offload_activations
-    assert re.search("Warning: with replies of full length .* would fit with", capsys.readouterr().out)
-    with pytest.raises(RunError, match="would fit with --generate_max_len"):
+    assert re.search("Warning: with replies of full length .* a lower --generate_max_len", capsys.readouterr().out)
+    with pytest.raises(RunError, match="even with every saving"):
         fit(15, f"{long} --ignore_eos", host=7e9)
 
 
@@ -80,8 +80,8 @@ def test_the_pinned_snapshots_count_against_the_host(fit):
 
 
 def test_a_pass_size_that_was_given_is_kept(fit):
-    assert fit(32, BUILTIN).micro_train_tokens < 4096
-    opts = fit(32, f"{BUILTIN} --micro_train_tokens 4096")
+    assert fit(20.5, BUILTIN).micro_train_tokens < 4096
+    opts = fit(20.5, f"{BUILTIN} --micro_train_tokens 4096")
     assert opts.micro_train_tokens == 4096 and opts.gradient_checkpointing
 
 
@@ -95,12 +95,9 @@ def test_sglang_sleeps_and_the_base_leaves_only_where_both_do_not_fit(fit):
 @pytest.mark.parametrize(
     ("gigabytes", "more"), [(15, BUILTIN), (15, SGLANG), (15, f"{BUILTIN} --generate_max_len 32000")]
 )
-def test_a_run_that_cannot_fit_stops_and_each_advice_makes_it_fit(fit, capsys, gigabytes, more):
-    with pytest.raises(RunError, match="It would fit with .*--load_in_4bit") as error:
+def test_a_run_that_cannot_fit_stops_and_names_four_bits(fit, gigabytes, more):
+    with pytest.raises(RunError, match="Try --load_in_4bit"):
         fit(gigabytes, more)
-    for advice in re.search(r"would fit with (.*)\.", str(error.value))[1].split(", or with "):
-        fit(gigabytes, f"{more} {advice}")
-    assert "Warning" not in capsys.readouterr().out
 
 
 def test_a_run_records_what_was_chosen_and_a_refusal_leaves_no_folder(llama, tmp_path, monkeypatch):
@@ -108,7 +105,8 @@ def test_a_run_records_what_was_chosen_and_a_refusal_leaves_no_folder(llama, tmp
     with pytest.raises(RunError, match="smaller --pretrain"):
         run(llama, tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    monkeypatch.setattr(MemoryEstimate, "peak", lambda self: 1e6 if self.opts.gradient_checkpointing else 2e6)
+    monkeypatch.setattr(MemoryEstimate, "training", lambda self: 1e6 if self.opts.gradient_checkpointing else 2e6)
+    monkeypatch.setattr(MemoryEstimate, "sampling", lambda self: 0)
     out = run(llama, tmp_path / "run", "--max_steps 1")
     assert json.loads((out / "options.json").read_text())["gradient_checkpointing"] and metrics(out)
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SUBMIT = "lora_grpo.engines.builtin.engine.BuiltinEngine.submit"
 PAIR = (
-    "--max_steps 11 --save_steps 0 --train_batch_size 6 --use_kl_loss --lora_dropout 0.1 --sync_interval 2 "
+    "--max_steps 10 --save_steps 0 --train_batch_size 6 --use_kl_loss --lora_dropout 0.1 --sync_interval 2 "
     "--eval_steps 2 --max_eval_samples 4 --load_checkpoint"
 )
 # One run on two ranks meets these in turn: the rank, the last finished step, the function, its call, the action.
@@ -27,7 +27,6 @@ STOPS = {
     "a killed rank": (1, 6, "trainer.Trainer.backward", 1, "SIGKILL"),
     "out of memory": (1, 7, "trainer.Trainer.apply", 2, "allocate"),
     "a frozen rank": (1, 8, "trainer.Trainer.apply", 1, "SIGSTOP"),
-    "a stuck rank": (1, 9, SUBMIT, 1, "hang"),
 }
 ALONE = (
     "--max_samples 7 --max_steps 8 --use_kl_loss --lora_dropout 0.1 --lr_warmup_ratio 0.5 --lr_scheduler cosine "
@@ -117,12 +116,11 @@ def test_running_out_of_memory_names_the_flags(ended):
     assert re.search(r"error: out of memory: .*allocate.*\n.*--micro_train_tokens", ended["out of memory"]["output"])
 
 
-@reads("a frozen rank", "a stuck rank")
-def test_a_rank_that_does_not_answer_or_arrive_is_named(ended):
-    frozen, stuck = ended["a frozen rank"]["output"], ended["a stuck rank"]["output"]
+@reads("a frozen rank")
+def test_a_rank_that_does_not_answer_is_named(ended):
+    frozen = ended["a frozen rank"]["output"]
     assert re.search(r"Warning: no answer for \d+ s from rank 1 ", frozen)
     assert re.search(r"error: no answer for \d+ s from rank 1 .* Rank 0 waits in the training of step 9", frozen)
-    assert re.search(r"rank 0 has waited .* in the sampling of step 10 for rank 1 .*last seen in the sampling", stuck)
 
 
 @reads("interrupted twice")

@@ -1,4 +1,4 @@
-"""What the console shows of a run: its progress on a terminal, a line a step, and what to expect."""
+"""What the console shows of a run: its progress on a terminal, and a line a step."""
 
 import os
 import pty
@@ -11,20 +11,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from statistics import fmean
 
-import pytest
 from processes import wait_for
-from support import REWARD, adapter, assert_close, metrics, replies, run
+from support import REWARD, metrics, replies, run
 
 from lora_grpo import progress
 from lora_grpo.errors import notice
-from lora_grpo.logs import log, outlook
-from lora_grpo.runtime import memory
-
-REWARDS = """
-def silence(response, answer, row): return 1 / (1 + len(response))
-def picky(response, answer, row): return ord(response[0]) % 7
-def same(response, answer, row): return 1
-"""
+from lora_grpo.logs import log
 
 
 @contextmanager
@@ -110,7 +102,6 @@ def test_a_steps_line_has_each_reward_and_a_mean_that_outlasts_a_resume(llama, t
     now = fmean(rewards[1])
     assert f"  reward {now:.3f} (mean {fmean(sum(rewards, [])):.3f})  score {now:.2f}  format 0.00  length" in line
     assert f"  cut {cut:.0%}  " in line and f"  entropy {entropy:.2f}  " in line
-    assert printed.count("What to expect") == 1 and re.search(r"step 1/2.*\nWhat to expect", printed)
 
 
 def test_the_line_of_a_warm_up_and_of_episodes():
@@ -120,31 +111,3 @@ def test_the_line_of_a_warm_up_and_of_episodes():
     row = {f"rollout/{tag}": value for tag, value in (tags | {"turns": 2.5, "reward/a": 1, "reward_std": 0}).items()}
     line = log.step_line([row | {"step": 1, "time/step": 1}], 1, True)
     assert "(mean 1.000)  environment 1.00  success 0.50  failed 25%  turns 2.5  1.0 s" in line
-
-
-@pytest.mark.parametrize(
-    ("reward", "said"),
-    [
-        ("silence", r"An empty reply would score 1\.000 .* say nothing"),
-        ("picky", r"The rewards failed on an empty reply"),
-        ("same", r"within 0% of the groups.* --n_samples_per_prompt.*\n.* 1\.000 on a problem whose .* 1\.000\.\n"),
-    ],
-)
-def test_the_first_step_names_what_looks_wrong(llama, tmp_path, capsys, reward, said):
-    (tmp_path / "mine.py").write_text(REWARDS)
-    more = f"--rewards {tmp_path}/mine.py:{reward} --max_steps 2 --max_samples 9 --ignore_eos"
-    run(llama, tmp_path / "run", more)
-    printed = capsys.readouterr().out
-    assert re.search(said, printed) and "Traceback" not in printed
-    assert "--gradient_checkpointing" not in printed and "set --max_steps" not in printed
-
-
-def test_the_outlook_warns_of_memory_and_time_and_changes_nothing(llama, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "peak_gb", lambda: 1e6)
-    monkeypatch.setattr(outlook, "_LONG", outlook.timedelta(seconds=-1))
-    told = run(llama, tmp_path / "told", "--max_steps 2 --max_samples 9")
-    assert re.search(r"--gradient_checkpointing\.\n.* set --max_steps", capsys.readouterr().out)
-    monkeypatch.setattr(outlook, "of", lambda *_: "")
-    silent = run(llama, tmp_path / "silent", "--max_steps 2 --max_samples 9")
-    assert_close(adapter(told), adapter(silent), 0)
-    assert replies(told, 1) == replies(silent, 1)
