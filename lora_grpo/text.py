@@ -1,4 +1,7 @@
-"""Bytes to text."""
+"""A text file's bytes to text, whichever system saved it.
+
+Only Unicode is told from the bytes. A code page is never guessed, since a wrong guess would change prompts in silence.
+"""
 
 import json
 import re
@@ -23,4 +26,5 @@ def read_text(file: Path, flag: str = "the file", encoding: str = "", advice: st
 
 
 def _plain(text: str) -> str:
+    """With Unix line ends, and without a byte order mark or DOS's end of file."""
     return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a")

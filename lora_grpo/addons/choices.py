@@ -1,4 +1,9 @@
-"""Multiple choice: the choices stand in the prompt with letters, and the gold answer may name one in four ways."""
+"""Multiple choice: the choices stand in the prompt with letters, and the gold answer may name one in four ways.
+
+Data sets give a letter, a choice's text, an index from 0 or an index from 1, and one row seldom shows which. So `find`
+tries each reading on the whole table, takes the one that fits most rows, and stops the run at a tie. `prompts.py` calls
+it for a table whose columns look like choices, and hands the result to the row parser.
+"""
 
 import json
 import re
@@ -9,7 +14,6 @@ from string import ascii_uppercase
 from typing import Any
 
 from lora_grpo.data import cells
-from lora_grpo.data.columns import Columns, named
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
 from lora_grpo.errors import RunError
@@ -19,9 +23,11 @@ _BY_LABEL, _BY_TEXT, _FROM_0, _FROM_1 = "the choice's letter", "the choice's tex
 
 @dataclass
 class Choices:
+    """A `rows.MultipleChoice`."""
+
     keys: list[str]  # one column of lists, or the columns A, B, C, ...
     reading: str = ""  # how the gold answers name a choice, which is the same throughout a file
-    note: str = ""
+    note: str = ""  # what start-up says of that
 
     def of(self, row: dict[str, Any]) -> dict[str, str]:
         """The row's choices by their own labels, which are letters unless it gives others."""
@@ -30,8 +36,21 @@ class Choices:
             return {label: text for label, text in texts.items() if text}
         return _labelled(cells.get(row, self.keys[0]))
 
-    def gold(self, choices: dict[str, str], value: Any) -> Gold:
+    def lettered(self, row: dict[str, Any]) -> str:
+        return _lettered(self.of(row))
+
+    def added_to(self, question: str, row: dict[str, Any]) -> str:
+        """The question with the choices below it, unless it lists them itself."""
+        choices = self.of(row)
+        if not choices or _are_in(question, choices):
+            return question
+        return f"{question}\n{_lettered(choices)}"
+
+    def resolved(self, gold: Gold, row: dict[str, Any]) -> Gold:
         """The letter and the text are both right. An index becomes the letter."""
+        choices, value = self.of(row), gold.answer
+        if not (self.reading and choices and value):
+            return gold
         number = _number_named(choices, value, self.reading)
         if number is None:
             raise ValueError(
@@ -43,45 +62,36 @@ class Choices:
         return Gold(text, (text, letter)) if self.reading == _BY_TEXT else Gold(letter, (letter, text))
 
 
-def find(table: Table, columns: Columns, template_names: list[str]) -> Choices | None:
-    """The table's choices, if the prompts are to show them and the answers refer to them."""
-    if column := named(("choices", "options"), columns.every):
-        keys = [column]
-    else:
-        keys = [key for letter in "ABCDE" if (key := named([letter], columns.every))]
-        if len(keys) < 4:
-            return None
-    if template_names and not named([column], template_names):
-        return None
+def find(table: Table, keys: list[str], gold_key: str, is_in_template: bool) -> Choices | None:
+    """The choices in the columns `keys`, if the gold answers refer to them or --prompt_template shows them."""
     choices = Choices(keys)
-    if not columns.gold:
-        return choices if column.lower() == "choices" else None
+    if not gold_key:  # nothing to go by but the name, and `options` may be anything
+        return choices if keys[0].lower() == "choices" else None
 
     fits: Counter[str] = Counter()
-    readings = (_BY_LABEL, _BY_TEXT, _FROM_0, _FROM_1) if column else (_BY_LABEL,)  # a, b, c, d may be operands
+    readings = (_BY_LABEL, _BY_TEXT, _FROM_0, _FROM_1) if len(keys) == 1 else (_BY_LABEL,)  # a to d may be operands
     for row in table.rows:
-        listed, gold = choices.of(row), cells.get(row, columns.gold)
+        listed, gold = choices.of(row), cells.get(row, gold_key)
         fits.update(reading for reading in readings if _number_named(listed, gold, reading) is not None)
     if not fits:  # the column is something else, or the answers are free text
-        return choices if template_names else None
+        return choices if is_in_template else None
 
     best = [reading for reading in readings if fits[reading] == max(fits.values())]
     choices.reading = best[0]
     choices.note = f"The choices stand in the prompt with letters, and each answer is read as {best[0]}."
     if len(best) > 1 and best[0] != _BY_LABEL:
         raise RunError(
-            f"{table.source}: each answer in {columns.gold} could be {' or '.join(best)}, and no row shows which. "
+            f"{table.source}: each answer in {gold_key} could be {' or '.join(best)}, and no row shows which. "
             "Write the answers as letters, or name a column of letters with --label_key."
         )
     return choices
 
 
-def lettered(choices: dict[str, str]) -> str:
+def _lettered(choices: dict[str, str]) -> str:
     return "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices.values(), strict=False))
 
 
-def are_in(question: str, choices: dict[str, str]) -> bool:
-    """Whether the question lists its choices itself."""
+def _are_in(question: str, choices: dict[str, str]) -> bool:
     has_letters = re.search(r"\bA[.):]", question) and re.search(r"\bB[.):]", question)
     return bool(has_letters) and all(text in question for text in choices.values())
 

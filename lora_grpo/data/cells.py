@@ -42,6 +42,7 @@ def parsed(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
+    """A null is empty, and so is NaN, which is pandas' null. Lists and objects become JSON."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict):

@@ -2,6 +2,9 @@
 
 What a message says stays text. Where it spells one of the model's special tokens, `render` puts a
 noncharacter inside the spelling, and `encode` cuts the text there, so that no special token forms.
+
+Nothing here knows a family of models. What a template can do, such as whether it has a system role or a place for
+tools, is found out by rendering a small chat and looking for a marker in the result.
 """
 
 from __future__ import annotations
@@ -107,6 +110,7 @@ class Chat:
                 raise ValueError(f"the chat template has no place for {kind}: give a --chat_template that has")
 
     def _templated(self, messages: Sequence[Message], tools: Sequence[Any], images: int, to_reply: bool) -> str:
+        """The messages in the shape that this template takes, and through it."""
         if not self.has_system_role:
             messages = _without_system_role(messages)
         chat = []
@@ -190,10 +194,12 @@ class Chat:
 
     @cached_property
     def _after_question(self) -> str:
+        """What the template writes between a question and the reply."""
         return self._tried([self._message("user", _PROBE)]).rpartition(_PROBE)[2]
 
     @cached_property
     def _shown(self) -> set[str]:
+        """Which of tools, tool calls and tool results the template writes."""
         question = self._message("user", "?")
         schema = {"name": _PROBE, "description": "?", "parameters": {"type": "object", "properties": {}}}
         call = {"type": "function", "id": "call00001", "function": {"name": f"{_PROBE}_call", "arguments": {}}}
@@ -209,6 +215,7 @@ class Chat:
 
     @cached_property
     def _image_placeholder(self) -> str:
+        """What the model's own template writes for an image."""
         text = {"type": "text", "text": _PROBE}
         chat = [{"role": "user", "content": [text, {"type": "image"}, text]}]
         return self._apply(chat, template=self._own_template).split(_PROBE)[1]

@@ -1,27 +1,44 @@
-r"""Which column holds what: as the flags say, or else by the names that public data sets use.
+"""Which column holds what: as the flags say, or else by the names that public data sets use.
 
---prompt_template: the user's message, with columns as {name}.
-
-Prompts are full of other braces, as in \boxed{}, \frac{1}{2} or JSON, and those stay as they are.
+Names match in any letter case, and a name counts only if one of the table's first rows has a value under it. Where two
+columns could be the prompt, the run stops and asks.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lora_grpo.data import cells, messages
+from lora_grpo.data import cells
 from lora_grpo.data.datafiles import Table
 from lora_grpo.errors import RunError, notice
 
 if TYPE_CHECKING:
     from options import Options
 
-_NAME = r"\{([^\W\d][\w.-]*(?: [\w.-]+)*)\}"
+_PROMPTS = ("prompt", "question", "problem", "messages")
+_OTHER_PROMPTS = ("conversations", "conversation", "instruction", "query", "input")  # the first, if none above
+_GOLDS = (
+    *("reward_model.ground_truth", "answer", "final_answer", "expected_answer", "ground_truth", "solution", "label"),
+    *("answers", "golden_answers", "answerkey", "target", "output"),
+)
+_IMAGES = ("images", "image", "image_paths", "image_path", "image_file", "image_url", "img", "img_path")
+_SYSTEMS = ("system", "system_prompt")
+_LIGHTRFT_RULES = ("geo3k_rule", "gsm8k_rule")  # its `label` names a reward, not an answer
+_NAME = r"\{([^\W\d][\w.-]*(?: [\w.-]+)*)\}"  # in a template
+
+# (the prompt's column so far, the table) -> the columns of the prompt and of a reply to learn
+FindReply = Callable[[str, Table], tuple[str, str]]
 
 
 class PromptTemplate:
+    r"""--prompt_template: the user's message, with columns as {name}.
+
+    Prompts are full of other braces, as in \boxed{}, \frac{1}{2} or JSON, and those stay as they are.
+    """
+
     def __init__(self, text: str) -> None:
         self._text = text
         # Nested JSON ends in }} too, so only a template that opens a doubled brace is read as str.format reads it.
@@ -33,19 +50,6 @@ class PromptTemplate:
         return self._pattern.sub(lambda found: values[found[1]] if found[1] else found[0][0], self._text)
 
 
-_PROMPTS = ("prompt", "question", "problem", "messages")
-_OTHER_PROMPTS = ("conversations", "conversation", "instruction", "query", "input")  # the first, if none above
-_GOLDS = (
-    *("reward_model.ground_truth", "answer", "final_answer", "expected_answer", "ground_truth", "solution", "label"),
-    *("answers", "golden_answers", "answerkey", "target", "output"),
-)
-_RESPONSES = ("response", "completion", "reply", "output", "solution", "answer", "target")
-_CHATS = ("messages", "conversations", "conversation")
-_IMAGES = ("images", "image", "image_paths", "image_path", "image_file", "image_url", "img", "img_path")
-_SYSTEMS = ("system", "system_prompt")
-_LIGHTRFT_RULES = ("geo3k_rule", "gsm8k_rule")  # its `label` names a reward, not an answer
-
-
 @dataclass
 class Columns:
     """Each is a name or a dotted path, and is empty where the data has no such column."""
@@ -53,23 +57,25 @@ class Columns:
     every: list[str]
     prompt: str
     gold: str
-    response: str  # the worked reply of --mode sft, unless the prompt's chat holds it
+    response: str  # a reply to learn, where the run learns the data's own
     images: str
     system: str
     tools: str
     alpaca_input: str  # what Alpaca's `instruction` is about
-    lightrft: bool
+    lightrft: bool  # the table is in LightRFT's layout, which brings default rewards of its own
 
 
-def header_names(opts: Options, more: list[str]) -> set[str]:
-    """The names by which a CSV's header is told from a title above it."""
-    names = [*_PROMPTS, *_OTHER_PROMPTS, *_GOLDS, *_IMAGES, opts.input_key, opts.label_key, opts.images_key, *more]
-    names += [*_RESPONSES, opts.response_key] if opts.mode == "sft" else []
-    return {name.lower() for name in names if name}
+def known_names(opts: Options) -> list[str]:
+    """The names that the flags give columns, and those that are found without flags."""
+    given = [opts.input_key, opts.label_key, opts.images_key, *PromptTemplate(opts.prompt_template).names]
+    return [*_PROMPTS, *_OTHER_PROMPTS, *_GOLDS, *_IMAGES, *filter(None, given)]
 
 
-def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
-    every = table.columns
+def find(table: Table, opts: Options, needs_prompt: bool, find_reply: FindReply | None = None) -> Columns:
+    """A table's columns. It must have those that --input_key and --label_key name."""
+    every, sample = table.columns, table.sample
+    if not sample:
+        raise RunError(f"{table.source} has no rows" + (" that can be read" if table.faults else ""))
     lightrft = cells.get(sample[0], "extra_info.label") in _LIGHTRFT_RULES
     label_key = "" if lightrft and opts.label_key in ("label", "extra_info.label") else opts.label_key
     for flag, key in (("input_key", opts.input_key), ("label_key", label_key)):
@@ -77,23 +83,23 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
             raise RunError(f"{table.source} has no column {key}. Its columns are: {', '.join(every)}. Set --{flag}.")
 
     prompt, response = opts.input_key or _prompt_column(sample), ""
-    if opts.mode == "sft":
-        prompt, response = _worked_columns(prompt, sample, opts)
-    if not (prompt or opts.prompt_template or opts.code_makes_prompts):
+    if find_reply:
+        prompt, response = find_reply(prompt, table)
+    if needs_prompt and not (prompt or opts.prompt_template):
         raise RunError(
             f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
             "Set --input_key, or join several with --prompt_template."
         )
 
     image_names = [opts.images_key] if opts.images_key else _IMAGES
-    images = _first(_filled(image_names, sample)) or named(image_names, every)  # the first rows may all be text
+    images = first_filled(image_names, sample) or named(image_names, every)  # the first rows may all be text
     if opts.images_key and not images:  # launch lines for text often carry --images_key
         notice(f"{table.source} has no column {opts.images_key} (only {', '.join(every)}), so it has no images.")
 
     return Columns(
         every=every,
         prompt=prompt,
-        gold=label_key or _first(_filled(_GOLDS, sample)),
+        gold=label_key or first_filled(_GOLDS, sample),
         response=response,
         images=images,
         system=named(_SYSTEMS, every),
@@ -103,18 +109,22 @@ def find(table: Table, sample: list[dict[str, Any]], opts: Options) -> Columns:
     )
 
 
-def named(names: Any, every: list[str]) -> str:
+def named(names: Iterable[str], every: list[str]) -> str:
     """The column that has the first of these names, in any letter case."""
     spellings = {column.strip().lower(): column for column in every}
     return _first([spellings[name.lower()] for name in names if name.lower() in spellings])
 
 
+def first_filled(keys: Iterable[str], sample: list[dict[str, Any]]) -> str:
+    """The first of these names or paths under which some row has a value."""
+    return _first(_filled(keys, sample))
+
+
 def _prompt_column(sample: list[dict[str, Any]]) -> str:
     """Empty if there is none, or no telling which."""
     found = _filled(_PROMPTS, sample)
-    if len(found) > 1 and isinstance(
-        cells.get(sample[0], "prompt"), list
-    ):  # a chat is meant, whatever stands beside it
+    is_chat = isinstance(cells.get(sample[0], "prompt"), list)
+    if len(found) > 1 and is_chat:  # a chat is meant, whatever stands beside it
         return "prompt"
     if len(found) > 1 and "messages" in found:  # it repeats the question
         found.remove("messages")
@@ -123,17 +133,7 @@ def _prompt_column(sample: list[dict[str, Any]]) -> str:
     return _first(found or _filled(_OTHER_PROMPTS, sample))
 
 
-def _worked_columns(prompt: str, sample: list[dict[str, Any]], opts: Options) -> tuple[str, str]:
-    """Of the prompt and of the reply. A chat that ends in a reply is both, whatever stands beside it."""
-    if opts.response_key:
-        return prompt, opts.response_key
-    for key in [prompt] if opts.input_key or opts.prompt_template else [prompt, *_CHATS]:
-        if any(messages.ends_in_reply(cells.get(row, key)) for row in sample):
-            return key, ""
-    return prompt, _first(_filled(_RESPONSES, sample))
-
-
-def _filled(keys: Any, sample: list[dict[str, Any]]) -> list[str]:
+def _filled(keys: Iterable[str], sample: list[dict[str, Any]]) -> list[str]:
     return [key for key in keys if any(cells.get(row, key) is not None for row in sample)]
 
 

@@ -1,36 +1,50 @@
 """A file, a folder, a Hub name or Python's own rows to a table of rows.
 
-Parquet, Hub and `save_to_disk` data go through `datasets`; JSON and CSV through `lora_grpo/data/textfiles.py`.
+A file is read by the `Reader` for its suffix, which the caller hands in. Parquet, Hub and `save_to_disk` data go
+through `datasets`, and stay memory-mapped. JSON goes through Python's own decoder, because `datasets` refuses a column
+of mixed types and cannot name the line of a broken row.
 """
 
 import io
+import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
-from lora_grpo.data import textfiles
+from lora_grpo.data import limits
+from lora_grpo.data.golds import DoubtAnswer
 from lora_grpo.errors import RunError, first_line
 from lora_grpo.text import read_text
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_PARQUET = ".parquet"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:.+)?")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _OTHER_ENCODING = "save the file as UTF-8, or name its encoding with --encoding, such as cp1252 for Excel's plain CSV"
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files joined by `cat` have byte order marks inside
+_SAMPLE = 100  # rows
+
+# A place in a file, such as "line 3", and the row there. A ValueError stands in for a row that cannot be read.
+Record = tuple[str, Any]
 
 
 @dataclass
 class Table:
+    """The rows of one split of one source, as they are stored."""
+
     name: str  # of the set, in metric tags
     source: str  # in messages
     rows: Any  # dicts, by index
     folder: Path  # image paths are relative to it
     places: list[str] | None = None  # file and line of each row, where there are lines
-    delimiter: str = ""  # of a CSV's cells
     faults: dict[int, str] = field(default_factory=dict)  # why a row could not be read; it is then empty
+    doubt_answer: DoubtAnswer | None = None  # if the file's format makes some answers ambiguous
+    is_rendered: bool = False  # its prompts come from a run's trajectories, and have been through a chat template
 
     @property
     def columns(self) -> list[str]:
@@ -38,29 +52,38 @@ class Table:
             return list(dict.fromkeys(key for row in self.rows for key in row))
         return self.rows.column_names
 
+    @cached_property
+    def sample(self) -> list[dict[str, Any]]:
+        """The first rows that could be read, by which the columns are found."""
+        readable = (row for index, row in enumerate(self.rows) if index not in self.faults)
+        return list(islice(readable, _SAMPLE))
+
     def where(self, index: int) -> str:
         return self.places[index] if self.places else f"{self.source}, row {index + 1}"
+
+
+Reader = Callable[[Path], Table]
 
 
 class MissingSplit(RunError):
     """The data exists, but not the split that was asked for."""
 
 
-def read(
-    source: str, split: str, headers: Collection[str] = (), skip_bad_rows: bool = False, encoding: str = ""
-) -> Table:
-    """A split of a folder or Hub set, or the whole of a file. One of `headers` marks a CSV's header row."""
+def read(source: str, split: str, readers: Mapping[str, Reader] | None = None, skip_bad_rows: bool = False) -> Table:
+    """A split of a folder or Hub set, or the whole of a file. Without `readers`, files are JSON or Parquet."""
+    readers = readers or json_readers()
+    suffixes = [*readers, _PARQUET]
     path = Path(source).expanduser()
     try:
         if path.is_file():
             name = path.resolve().parent.name if path.stem.lower() in _SPLITS else path.stem
-            return _read_files(name, [path], headers, skip_bad_rows, encoding)
+            return _read_files(name, [path], readers, skip_bad_rows)
         is_saved_dataset = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
         if path.is_dir() and not is_saved_dataset:
-            return _read_files(path.resolve().name, _split_files(path, split), headers, skip_bad_rows, encoding)
+            return _read_files(path.resolve().name, _split_files(path, split, suffixes), readers, skip_bad_rows)
     except OSError as error:
         raise RunError(f"cannot read {source}: {error}") from error
-    may_be_on_hub = _HUB_NAME.fullmatch(source) and path.suffix.lower() not in _SUFFIXES
+    may_be_on_hub = _HUB_NAME.fullmatch(source) and path.suffix.lower() not in suffixes
     if not (is_saved_dataset or may_be_on_hub):
         raise RunError(f"there is no data file or folder {source}")
     return _read_dataset(source, split)
@@ -102,15 +125,16 @@ def _as_stored(value: Any) -> Any:
 
 
 def has_splits(source: Any) -> bool:
+    """Whether a source may have an evaluation split too, as a file or a list of rows cannot."""
     if not isinstance(source, str):
         return isinstance(source, Mapping)
     path = Path(source).expanduser()
     return not (path.is_file() or (path / "state.json").exists())
 
 
-def _split_files(folder: Path, split: str) -> list[Path]:
+def _split_files(folder: Path, split: str, suffixes: list[str]) -> list[Path]:
     """train.jsonl, gsm8k_train.csv, data/train-00000-of-00002.parquet or train/0.parquet."""
-    files = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.suffix.lower() in _SUFFIXES)
+    files = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.suffix.lower() in suffixes)
     files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
     word = re.compile(rf"(?<![a-z0-9]){re.escape(split.lower())}(?![a-z])")
     named = [file for file in files if word.search(str(file.with_suffix("")).lower())]
@@ -125,39 +149,33 @@ def _split_files(folder: Path, split: str) -> list[Path]:
     return chosen
 
 
-def _read_files(name: str, files: list[Path], headers: Collection[str], skip_bad_rows: bool, encoding: str) -> Table:
+def _read_files(name: str, files: list[Path], readers: Mapping[str, Reader], skip_bad_rows: bool) -> Table:
+    """The shards of one split, which have one suffix, as one table."""
     table, suffix = Table(name, str(files[0]), [], files[0].parent), files[0].suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise RunError(f"{files[0]}: the name of a data file must end in one of {', '.join(_SUFFIXES)}")
-    if suffix == ".parquet":
+    if suffix == _PARQUET:
         datasets = _datasets()
         try:
             table.rows = _undecoded(datasets.Dataset.from_parquet([str(file) for file in files]))
         except Exception as error:
             raise RunError(f"cannot read {files[0]} as Parquet: {first_line(error.__cause__ or error)}") from error
         return table
+    if suffix not in readers:
+        raise RunError(f"{files[0]}: the name of a data file must end in one of {', '.join([*readers, _PARQUET])}")
+
     table.places = []
-    rows: Iterable[tuple[str, Any]]
-    for file in files:
-        text = read_text(file, encoding=encoding, advice=_OTHER_ENCODING)
-        if suffix in (".csv", ".tsv"):
-            header = textfiles.find_header(file, text, headers)
-            table.delimiter = header.delimiter
-            rows = textfiles.csv_rows(file, text, header)
-        else:
-            rows = textfiles.json_rows(file, text)
-        for place, row in rows:
-            if not isinstance(row, dict):
-                problem = str(row) if isinstance(row, ValueError) else "expected an object with a prompt and an answer"
-                if not skip_bad_rows:
-                    raise RunError(f"{file}, {place}: {problem}. --skip_bad_rows goes on without such rows.")
-                table.faults[len(table.rows)], row = problem, {}
-            table.rows.append(row)
-            table.places.append(f"{file}, {place}")
+    for shard in map(readers[suffix], files):
+        for index, problem in shard.faults.items():
+            if not skip_bad_rows:
+                raise RunError(f"{shard.where(index)}: {problem}. --skip_bad_rows goes on without such rows.")
+            table.faults[len(table.rows) + index] = problem
+        table.rows += shard.rows
+        table.places += map(shard.where, range(len(shard.rows)))
+        table.doubt_answer = shard.doubt_answer
     return table
 
 
 def _read_dataset(source: str, split: str) -> Table:
+    """A `save_to_disk` folder, or NAME[:CONFIG] on the Hub."""
     datasets, path = _datasets(), Path(source).expanduser()
     name, _, config = source.partition(":")
     try:
@@ -188,3 +206,74 @@ def _undecoded(data: Any) -> Any:
     """The same memory-mapped rows as plain values: an image stays bytes until it is needed."""
     data = data.flatten_indices() if data._indices is not None else data
     return _datasets().Dataset(data.data.replace_schema_metadata(None), fingerprint=data._fingerprint)
+
+
+# Readers of text files
+
+
+def table_of(file: Path, records: Iterable[Record], doubt_answer: DoubtAnswer | None = None) -> Table:
+    """What a `Reader` returns. A bad row keeps its index, so that skipping it moves no other."""
+    rows: list[dict[str, Any]] = []
+    places, faults = [], {}
+    for place, row in records:
+        if isinstance(row, ValueError):
+            faults[len(rows)] = str(row)
+        elif not isinstance(row, dict):
+            faults[len(rows)] = "expected an object with a prompt and an answer"
+        rows.append(row if isinstance(row, dict) else {})
+        places.append(f"{file}, {place}")
+    return Table(file.stem, str(file), rows, file.parent, places, faults, doubt_answer)
+
+
+def text_of(file: Path, encoding: str) -> str:
+    return read_text(file, encoding=encoding, advice=_OTHER_ENCODING)
+
+
+def json_readers(encoding: str = "") -> dict[str, Reader]:
+    return dict.fromkeys((".jsonl", ".ndjson", ".json"), partial(_read_json, encoding=encoding))
+
+
+def _read_json(file: Path, encoding: str) -> Table:
+    return table_of(file, _json_records(file, text_of(file, encoding)))
+
+
+def _json_records(file: Path, text: str) -> Iterator[Record]:
+    """Objects one after another, arrays of them, or one object with such an array under `data`."""
+    decoder, end, line = json.JSONDecoder(), 0, 1
+    while found := _NOT_BLANK.search(text, end):
+        start = found.start()
+        line += text.count("\n", end, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            is_one_document = text[start] == "[" and (line == 1 or file.suffix.lower() == ".json")
+            if is_one_document or text.startswith("{\n", start):  # nothing shows where the next row starts
+                raise RunError(f"{file}, line {getattr(error, 'lineno', line)}: {_json_problem(error)}") from error
+            yield from _json_lines(text[start:], line)
+            return
+        is_whole_file = file.suffix.lower() == ".json" and line == 1 and not _NOT_BLANK.search(text, end)
+        if is_whole_file and isinstance(value, dict) and isinstance(value.get("data"), list):
+            value = value["data"]
+        if isinstance(value, list):
+            for number, row in enumerate(value, 1):
+                yield f"row {number}", row
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", start, end)
+
+
+def _json_lines(text: str, first: int) -> Iterator[Record]:
+    """A row on each line, so that a broken one spoils no other."""
+    for number, line in enumerate(text.split("\n"), first):
+        if found := _NOT_BLANK.search(line):
+            try:
+                yield f"line {number}", json.loads(line[found.start() :])
+            except (ValueError, RecursionError) as error:
+                yield f"line {number}", ValueError(_json_problem(error))
+
+
+def _json_problem(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return limits.TOO_DEEP
+    problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+    return rf"{problem}: write each backslash as \\" if "escape" in problem else problem

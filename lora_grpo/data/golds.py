@@ -1,7 +1,12 @@
-"""A column's value to the gold answer: the end of a worked solution, or each of several right answers."""
+"""A column's value to the gold answer: the end of a worked solution, or each of several right answers.
+
+Whether a strange answer is a fault depends on who reads it: "proof" is no answer to `accuracy`, but may be to a user's
+own reward. So `read` only describes it in the `Gold`, and the screening decides.
+"""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +18,6 @@ _LISTS_OF_ANSWERS = ("text", "aliases", "target")  # inside an object, as in SQu
 _STATEMENT = re.compile(r"\banswer(?: is\b| ?:)\s*[^\n]{1,80}$", re.IGNORECASE)
 _ENDING = 200  # characters of a solution in which its last sentence is looked for
 _PLACEHOLDER = re.compile(r"proof|not ?found|n/a|nan|tbd|todo|see (the )?(solution|above|below)", re.IGNORECASE)
-_AMOUNT = r"[$€£]? ?\d+(?:,\d{3})*(?:\.\d+)? ?[€%]?"
-_ACCOUNTANTS_MINUS = re.compile(rf"[$€£]? ?\({_AMOUNT}\)|{_AMOUNT}-")
 
 
 @dataclass
@@ -26,8 +29,11 @@ class Gold:
     doubt: str = ""  # why no reward can tell what it means
 
 
-def read(value: Any, delimiter: str) -> Gold:
-    """`delimiter` parts the cells of a spreadsheet's file, and is empty for any other."""
+DoubtAnswer = Callable[[str], Gold | None]  # a file format's own verdict on an answer, if it has one
+
+
+def read(value: Any, doubt_answer: DoubtAnswer | None = None) -> Gold:
+    """Raises ValueError for a value that is an answer to nobody."""
     nested = cells.parsed(value)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -40,9 +46,8 @@ def read(value: Any, delimiter: str) -> Gold:
         return _of_several(nested, whole)
 
     text = json.dumps(value, default=str) if isinstance(value, list | dict) else cells.as_text(value).strip()
-    if delimiter in (";", "\t", "|") and re.fullmatch(r"-?[\d.]+,\d+", text):
-        doubt = f"in a file with semicolons or tabs the answer {text} is ambiguous: write 1.5, 1500, or 1, 5 for a list"
-        return Gold(text, doubt=doubt)
+    if doubt_answer and (doubted := doubt_answer(text)):
+        return doubted
     if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
         raise ValueError(f"the answer is a spreadsheet's error, {text}")
     # The working before a marked answer is never read. A control character at the answer's start has been stripped.
@@ -50,8 +55,6 @@ def read(value: Any, delimiter: str) -> Gold:
     flaw = escapes.lost_backslash(typed[max(0, typed.rfind(answers.marked(text) or text) - 1) :])
     if _PLACEHOLDER.fullmatch(text):
         flaw = rf"{text!r} only stands in for an answer: write \boxed{{{text}}} if it is the answer itself"
-    elif delimiter and _ACCOUNTANTS_MINUS.fullmatch(text):
-        flaw = rf"the answer {text} may be a spreadsheet's negative number: write a minus first, or \boxed{{{text}}}"
     return Gold(_final(text), flaw=flaw)
 
 

@@ -23,6 +23,7 @@ class Conversation:
 
 
 def is_chat(value: Any) -> bool:
+    """Whether a cell holds messages, as a list or as its text."""
     turns = cells.parsed(value)
     if not isinstance(turns, list):
         return False
@@ -35,6 +36,7 @@ def ends_in_reply(value: Any) -> bool:
 
 
 def read(value: Any) -> Conversation:
+    """A cell as a chat. Plain text is one message of the user."""
     if is_chat(value):
         conversation = Conversation(is_chat=True)
         for turn in cells.parsed(value):
@@ -59,6 +61,7 @@ def _role(turn: dict[str, Any]) -> str:
 
 
 def _message(turn: dict[str, Any], images: list[Any]) -> Message:
+    """One turn in transformers' shape. The images that it holds are added to `images`."""
     role = _role(turn)
     if role not in _ROLES:
         given = turn.get("role", turn.get("from"))

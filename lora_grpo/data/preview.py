@@ -8,20 +8,19 @@ _SHOWN = 2000  # characters of a prompt
 
 
 def show_first_prompt(part: Screened) -> None:
-    """The prompt as the model sees it, its gold answer, and the columns that were not used."""
-    reader, index = part.reader, part.rows[0]
-    prompt, _ = reader.read(index, reader.table.rows[index])
-    text = reader.chat.render(prompt.messages, prompt.tools, len(prompt.images)).replace(CUT, "")
+    """The prompt as the model sees it, and its gold answer."""
+    parser, index = part.parser, part.rows[0]
+    prompt, _ = parser.parse(index, parser.table.rows[index])
+    text = parser.chat.render(prompt.messages, prompt.tools, len(prompt.images)).replace(CUT, "")
     lines = [f"The first prompt ({prompt.where}), as the model sees it:"]
     lines.append(quoted(text))
     gold = " or ".join(prompt.alternatives) or prompt.answer or "none"
     lines.append(f"  Gold answer: {_shortened(gold, _SHOWN // 10)}")
-    if unused := reader.unused_columns:
-        lines.append(f"  Unused columns, which only rewards and environments see: {', '.join(unused)}")
     notice("\n".join(lines))
 
 
 def quoted(prompt: str) -> str:
+    """Behind a margin, so that blank lines and the end of the text show."""
     return "\n".join(f"  | {line}" for line in _shortened(prompt, _SHOWN).split("\n"))
 
 

@@ -1,10 +1,13 @@
-"""Can `accuracy` learn from this data? It needs gold answers that a reply can match."""
+"""Can `accuracy` learn from this data? It needs gold answers that a reply can match.
+
+Where they are sentences, no reply equals one, every group is tied, and a run would end without having learned anything.
+"""
 
 import re
 from collections.abc import Sequence
 
 from lora_grpo.data.dataset import Prompts
-from lora_grpo.errors import RunError, notice
+from lora_grpo.errors import RunError
 from lora_grpo.grading.notation import LONGEST
 from lora_grpo.records import Prompt
 
@@ -14,17 +17,16 @@ _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
 
 def check(data: Prompts, is_only_signal: bool) -> None:
     """Stop if most gold answers are prose and nothing else teaches the run. Fewer only make tied groups."""
-    sample, prose = _sampled(data)
-    if not prose:
+    if not is_only_signal:
         return
-    message = (
+    sample, prose = _sampled(data)
+    if len(prose) <= len(sample) / 2:
+        return
+    raise RunError(
         f"{len(prose)} of {len(sample)} sampled gold answers of {data.name} are prose that states no short answer, so "
         f"`accuracy` will find no reply equal to them ({prose[0].where}: {prose[0].answer[:80]!r}). Name the column of "
         "short answers with --label_key, or give this data a reward of its own with --rewards FILE.py:FUNCTION."
     )
-    if is_only_signal and len(prose) > len(sample) / 2:
-        raise RunError(message)
-    notice(f"Warning: {message}")
 
 
 def can_grade(sets: Sequence[Prompts]) -> bool:

@@ -24,6 +24,7 @@ from support import (
 from test_turns import ADD, XML, play, tokenizer_of  # noqa: F401
 from test_vision import picture_task
 
+import prompts
 import train_colocate
 from lora_grpo.addons.sft.examples import SftExamples
 from lora_grpo.engines.builtin.engine import BuiltinEngine
@@ -51,9 +52,9 @@ CHATS = [
 def groups_of(family, rows, **flags):
     tokenizer, stop_ids = tokenizer_of(family)
     base = SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids, image_token=None)
-    worked = SftExamples(base, Options(mode="sft", prompt_data=rows, eval_steps=0, **flags))
-    data, _ = worked.load_prompts(())
-    return tokenizer, [worked.group(data, index) for index in data.indices]
+    opts, task = prompts.load(Options(mode="sft", prompt_data=rows, eval_steps=0, **flags), base)
+    examples = SftExamples(base, opts)
+    return tokenizer, [examples.group(task.train, index) for index in task.train.indices]
 
 
 def learned(family, rows, **flags):
@@ -285,7 +286,6 @@ def test_another_trainers_adapter_brings_its_rank_alpha_and_targets(llama, tmp_p
     assert Options.given(load_checkpoint=True, **flags).lora_rank == config["r"]
 
 
-def test_a_reply_with_a_decimal_comma_is_learned_as_it_stands(llama, tmp_path):
-    (tmp_path / "d.csv").write_text("question;answer\n" + "".join(f"Half of 5{'?' * n};2,5\n" for n in range(4)))
-    out = run(llama, tmp_path / "run", f"--mode sft --prompt_data {tmp_path}/d.csv --max_steps 1")
-    assert {row["response"] for row in replies(out, 1)} == {"2,5"}
+def test_a_spreadsheets_column_of_replies_is_found_and_a_decimal_comma_is_learned_as_it_stands(tmp_path):
+    (tmp_path / "d.csv").write_text("Halves; of numbers\ntask;reply;answer\nHalf of 5?;2,5;2,5\n")
+    assert learned("qwen2_5", str(tmp_path / "d.csv"), input_key="task") == ["2,5<|im_end|>"]

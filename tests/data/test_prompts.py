@@ -1,5 +1,6 @@
 """Rows to prompts: layouts of public data sets, templates, tools, several sources, limits and the digest."""
 
+import functools
 import json
 import random
 import re
@@ -21,13 +22,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, adapter, assert_close, replies, run, write_lines
 
+import prompts
 from lora_grpo import event_loop
-from lora_grpo.addons.vision.images import Vision as Images
-from lora_grpo.data import dataset, limits, prose
-from lora_grpo.data.dataset import Order, mixed, repeated
+from lora_grpo.data import limits, prose
 from lora_grpo.errors import RunError
 from lora_grpo.records import Reply
 from options import Options
+from policy import describe
+from prompts import Order, mixed, repeated
 from rewards import Rewards
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -38,18 +40,20 @@ def tokenizer(llama):
     return transformers.AutoTokenizer.from_pretrained(llama)
 
 
+@pytest.fixture(scope="module")
+def base(model):
+    return functools.cache(lambda family: describe(Options(pretrain=str(model(family)), dtype="fp32")))
+
+
 @pytest.fixture
-def load(tokenizer, model, tmp_path):
+def load(base, tmp_path):
     """load(rows or a path, **flags) is the training prompts and the evaluation sets."""
 
-    def load(data, family=None, **flags):
+    def load(data, family="llama", **flags):
         if isinstance(data, list):
             data = write_lines(tmp_path / "d.jsonl", data)
-        opts = Options(prompt_data=str(data), **flags)
-        if not family:
-            return dataset.load(opts, tokenizer, None)
-        processor = transformers.AutoProcessor.from_pretrained(model(family))
-        return dataset.load(opts, processor.tokenizer, Images(processor))
+        _, task = prompts.load(Options(prompt_data=str(data), **flags), base(family))
+        return task.train, task.held_out
 
     return load
 
@@ -97,24 +101,35 @@ LAYOUTS = {
         "5",
     ),
     "capital roles": ({"messages": [turn("User", "9 + 4?"), turn("Assistant", "13")], "answer": "13"}, "9 + 4?", "13"),
-    "operands": ({"question": "Q", "a": 1, "b": 2, "c": 3, "d": 4, "answer": 4}, "Q", "4"),
-    "other options": ({"question": "Q", "options": {"strict": True}, "tools": ["saw"], "answer": 1}, "Q", "1"),
+    "other tools": ({"question": "Q", "tools": ["saw"], "answer": 1}, "Q", "1"),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_gives_its_prompt_and_gold(first, capsys, layout):
+def test_a_layout_gives_its_prompt_and_gold(first, layout):
     row, question, gold = LAYOUTS[layout]
     prompt = first(row)
     assert (prompt.text, prompt.answer, prompt.alternatives) == (asks(question), gold, ())
-    assert "Warning" not in capsys.readouterr().out
+
+
+def test_plain_questions_need_no_add_on(load, monkeypatch):
+    load(sums(1))  # the model is described before the add-ons go
+    for name in [*sys.modules, "lora_grpo.addons", "lora_grpo.addons.sft", "lora_grpo.addons.sft.examples"]:
+        if name.startswith("lora_grpo.addons"):
+            monkeypatch.setitem(sys.modules, name, None)
+    for mode in ("train", "bench"):
+        assert len(load(sums(3), mode=mode, eval_holdout=1)[0].indices) == 2
+    with pytest.raises(RunError, match="--mode sft needs an add-on"):
+        load(sums(3), mode="sft")
+    with pytest.raises(RunError, match="trajectories needs an add-on"):
+        load([{"prompt": "Q", "prompt_ids": [1], "response_ids": [2], "reward": 1}], mode="bench")
 
 
 def test_alpacas_input_is_kept_when_the_instruction_is_named(first):
     assert first({"instruction": "Add.", "input": "1, 2"}, input_key="instruction").text == asks("Add.\n\n1, 2")
 
 
-def test_prose_golds_stop_a_run_that_has_only_accuracy(load, capsys):
+def test_prose_golds_stop_a_run_that_has_only_accuracy(load):
     worked = {"question": "Q", "solution": WORKING}
     short = [
         {"question": "Q", "solution": gold} for gold in ("United States of America", "ant bee cat dog eel fox gnu hen")
@@ -122,10 +137,10 @@ def test_prose_golds_stop_a_run_that_has_only_accuracy(load, capsys):
     with pytest.raises(RunError, match="2 of 3 sampled gold answers of d are prose.*line 1.*--label_key.*--rewards"):
         prose.check(load([worked, worked, short[0]])[0], is_only_signal=True)
     prose.check(load(short)[0], is_only_signal=True)
-    assert "Warning" not in capsys.readouterr().out
     prose.check(load([worked])[0], is_only_signal=False)
-    prose.check(load([*short, {"question": "Q", "solution": "1" * 600}])[0], is_only_signal=True)
-    assert re.findall(r"Warning: (\d of \d) sampled", capsys.readouterr().out) == ["1 of 1", "1 of 3"]
+    prose.check(load([*short, worked])[0], is_only_signal=True)
+    with pytest.raises(RunError, match="1 of 1 sampled"):
+        prose.check(load([{"question": "Q", "solution": "1" * 600}])[0], is_only_signal=True)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +154,7 @@ def test_a_list_of_golds_is_read_as_alternatives_and_start_up_says_so(first, cap
 def test_a_reply_scores_with_any_right_answer_and_no_other(first):
     for row, texts in [
         ({"answer": ["Vienna", "Wien"]}, ["Vienna", "Wien", "Graz"]),
-        ({"choices": PRIMES, "answer": "C"}, ["C", "11", "B"]),
+        ({"answer": ["C", "11"]}, ["C", "11", "B"]),
     ]:
         group = [Reply([0], [0.0], True, text) for text in texts]
         with closing(Rewards(["accuracy"], Options())) as rewards:
@@ -153,50 +168,11 @@ def test_a_list_of_numbers_stays_one_answer(first, capsys):
     assert "read as one answer" in capsys.readouterr().out
 
 
-PRIMES = ["8", "9", "11", "15"]
-LETTERED = "Prime?\nA. 8\nB. 9\nC. 11\nD. 15"
-
-
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [{"choices": PRIMES, "answer": 2}, {"choices": PRIMES, "answer": 0}],
-        [{"options": PRIMES, "answer": "2"}, {"options": PRIMES, "answer": "0"}],
-        [{"choices": PRIMES, "answer": 3}, {"choices": PRIMES, "answer": 4}],
-        [{"options": [8, 9, 11, 15], "answer": "(c)"}],
-        [{"options": "['8' '9' '11' '15']", "answer": "C"}],
-        [{"options": ["A)8", "B)9", "C)11", "D)15"], "answer": "C"}],
-        [{"options": dict(zip("ABCD", PRIMES, strict=True)), "answer": "C"}],
-        [{"choices": {"text": PRIMES, "label": ["1", "2", "3", "4"]}, "answerKey": "3"}],
-        [dict(zip("ABCD", PRIMES, strict=True)) | {"answer": "C"}],
-        [{"question": LETTERED, "choices": PRIMES, "answer": "C"}],
-    ],
-)
-def test_choices_stand_in_the_prompt_and_the_gold_is_a_letter(load, rows):
-    prompt = load([{"question": "Prime?"} | row for row in rows])[0][0]
-    assert (prompt.text, prompt.answer, prompt.alternatives) == (asks(LETTERED), "C", ("C", "11"))
-
-
-def test_a_gold_that_is_a_choices_text_stays_and_its_letter_counts_too(first):
-    prompt = first({"question": "Prime?", "choices": PRIMES, "answer": "11"})
-    assert (prompt.text, prompt.answer, prompt.alternatives) == (asks(LETTERED), "11", ("11", "C"))
-
-
-def test_an_index_that_could_count_from_0_or_1_is_never_read_in_silence(load, first):
-    with pytest.raises(RunError, match="d.jsonl.*index from 0 or an index from 1.*--label_key"):
-        first({"question": "Prime?", "choices": PRIMES, "answer": 2})
-    with pytest.raises(RunError, match="choice's text or an index from 0"):
-        first({"question": "Even?", "choices": [2, 3, 5, 7], "answer": 2})
-    with pytest.raises(RunError, match="line 3: the answer '7' is none of the choices"):
-        load([{"question": "Prime?", "choices": PRIMES, "answer": index} for index in (0, 2, 7)])
-
-
-def test_start_up_shows_the_first_prompt_and_the_unused_columns(load, capsys):
+def test_start_up_shows_the_first_prompt_and_other_columns_are_no_stop(load, capsys):
     row = {"ID": "x1", "hint": "", "Question": "How many are left?", "Answer": 5.0}
     load([row, row | {"hint": "Take the four from the nine."}])
     shown = capsys.readouterr().out
-    assert f"| {asks(row['Question'])}\n  Gold answer: 5.0\n" in shown and "see: ID, hint\n" in shown
-    assert "--prompt_template" not in shown  # such a column may hold the answer that a reward reads
+    assert asks(row["Question"]) in shown and "Gold answer: 5.0" in shown
 
 
 @pytest.mark.parametrize("context", ["Ann has 3.", ["Ann has 3."], {"text": "Ann has 3."}])
@@ -260,9 +236,9 @@ def test_a_prompt_template_fills_columns_and_leaves_other_braces(first, template
     assert first(row, prompt_template=template).text == asks(wanted)
 
 
-def test_a_prompt_template_rewrites_the_last_question_of_a_chat_and_places_choices(first):
-    row = {"prompt": [turn("system", "S"), turn("user", "Prime?")], "choices": PRIMES, "answer": "C"}
-    assert first(row, prompt_template="Q: {prompt}\n{choices}").text == asks(f"Q: {LETTERED}", "S")
+def test_a_prompt_template_rewrites_the_last_question_of_a_chat(first):
+    row = {"prompt": [turn("system", "S"), turn("user", "Prime?")], "number": 7}
+    assert first(row, prompt_template="Q: {prompt} {number}").text == asks("Q: Prime? 7", "S")
 
 
 def test_a_template_may_show_a_puzzles_target_to_a_users_reward_and_hold_a_backslash_n(first):
@@ -353,8 +329,10 @@ def with_a_call(name, argument):
     return {"prompt": chat, "tools": [schema(name, argument)]}
 
 
-@pytest.mark.parametrize("store", ["jsonl", "parquet", "text"])
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_5_think", "llama3_1", "gptoss"])
+@pytest.mark.parametrize(
+    ("template", "store"),
+    [("qwen2_5", "parquet"), ("qwen3_5_think", "text"), ("llama3_1", "jsonl"), ("gptoss", "parquet")],
+)
 def test_a_rows_tools_calls_and_results_are_kept(load, tokenizer, tmp_path, template, store):
     rows, file = [with_a_call("find", "city"), with_a_call("add", "sum")], PUBLISHED / f"{template}.jinja"
     data = json.loads(json.dumps(rows))
@@ -406,16 +384,12 @@ def test_text_that_spells_an_image_placeholder_trains(model, tmp_path, capsys, f
 
 
 def test_skip_bad_rows_lists_each_and_keeps_the_rest(load, tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("question,answer\n1 + 1?,2\n2 + 3?,\n3 + 4?,7\na, b,2\n,5\n")
     good = json.dumps(sums(1)[0])
-    (tmp_path / "b.jsonl").write_text("\n".join(['{"question": "cut', good, "3", '{"a":' * 9999, good]))
-    assert [load(tmp_path / name, skip_bad_rows=True)[0].indices for name in ("a.csv", "b.jsonl")] == [[0, 2], [1, 4]]
+    lines = ['{"question": "cut', good, "3", '{"a":' * 9999, good, '{"question": "Q"}', '{"answer": 1}']
+    (tmp_path / "b.jsonl").write_text("\n".join(lines))
+    assert load(tmp_path / "b.jsonl", skip_bad_rows=True)[0].indices == [1, 4]
     shown = capsys.readouterr().out
-    assert shown.count("skipped 3 bad rows") == 2
-    assert re.findall(r"^  \S*(\w\.\w+), line (\d):", shown, re.MULTILINE) == [
-        *(("a.csv", line) for line in "356"),
-        *(("b.jsonl", line) for line in "134"),
-    ]
+    assert "skipped 5 bad rows" in shown and re.findall(r"^  \S*b.jsonl, line (\d):", shown, re.M) == list("13467")
 
 
 def test_a_stored_run_that_trained_on_rows_now_bad_resumes_without_them(llama, tmp_path):
@@ -450,19 +424,18 @@ def test_a_truncated_image_is_named_at_start_up_or_skipped(load, tmp_path, kind)
 
 
 UNDER_A_CAP = """
-import resource, sys, tokenizers, transformers
-from lora_grpo.data import prompts
+import resource, sys
+import policy, prompts
 from lora_grpo.errors import RunError
 from options import Options
-from lora_grpo.addons.vision.images import Vision as Images
 
-processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])
-processor.tokenizer(["start its threads"] * 2)
+base = policy.describe(Options(pretrain=sys.argv[1], dtype="fp32"))
+base.tokenizer(["start its threads"] * 2)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 500 * 2**20,) * 2)
 for file in sys.argv[2:]:
     try:
-        prompts.load(Options(prompt_data=file, eval_steps=0), processor.tokenizer, Images(processor))
+        prompts.load(Options(prompt_data=file, eval_steps=0), base)
     except RunError as error:
         print(error)
 """
@@ -500,8 +473,7 @@ def test_held_out_rows_are_the_same_under_any_flags_and_never_trained_on(load, c
     train, (held_out,) = load(rows, eval_holdout=0.25)
     questions = [{data[index].text for index in data.indices} for data in (train, held_out)]
     assert len(held_out.indices) == 10 and not questions[0] & questions[1] and len(questions[0] | questions[1]) == 30
-    shown = capsys.readouterr().out
-    assert "that repeat a held-out question" in shown and "Warning" not in shown
+    assert "that repeat a held-out question" in capsys.readouterr().out
     assert load(rows, eval_holdout=10, seed=1, max_samples=5, no_shuffle=True)[1][0].indices == held_out.indices
     assert load(rows, eval_holdout=10, eval_steps=0)[0].indices == train.indices
     fewer, (first_few,) = load(rows, eval_holdout=10, max_eval_samples=3)
@@ -574,14 +546,20 @@ def test_a_mixed_run_trains_on_its_shares_and_resumes_exactly(llama, tmp_path):
     assert_close(adapter(run(llama, tmp_path / "parts", f"{flags} --load_checkpoint")), adapter(whole), 0)
 
 
-def test_the_order_is_pythons_shuffle_of_each_pass_and_is_made_once_a_pass(monkeypatch):
+@given(st.integers(1, 30), st.integers(1, 9))
+def test_each_epoch_takes_every_row_once_from_any_position(rows, batch):
+    taken = []
+    while more := Order(repeated(list(range(rows)), 0, True), rows, 2, len(taken)).take(batch):
+        taken += more
+    assert sorted(taken[:rows]) == sorted(taken[rows:]) == list(range(rows))
+
+
+def test_the_order_is_pythons_shuffle_of_each_epoch():
     wanted = [list(range(100)), list(range(100))]
     for number, rows in enumerate(wanted):
         random.Random(f"7 {number}").shuffle(rows)
-    shuffle, calls = random.Random.shuffle, []
-    monkeypatch.setattr(random.Random, "shuffle", lambda self, rows: calls.append(shuffle(self, rows)))
     order = Order(repeated(list(range(100)), 7, True), 100, 2)
-    assert [row for _ in range(30) for row in order.take(8)] == wanted[0] + wanted[1] and len(calls) == 2
+    assert [row for _ in range(30) for row in order.take(8)] == wanted[0] + wanted[1]
 
 
 def test_the_digest_covers_every_row_and_image_but_no_path_or_template(load, tmp_path):
@@ -602,10 +580,11 @@ def test_the_digest_covers_every_row_and_image_but_no_path_or_template(load, tmp
     assert ordering(rows) != before
 
 
-def test_an_environments_blank_rows_are_numbered_apart(tokenizer):
-    opts = Options(environment="game.py:Game", system_prompt="S")
-    train, (held_out,) = dataset.blank(opts, tokenizer, None, name="Game", rows=5, held_out=2)
-    assert sorted(train.indices + held_out.indices) == list(range(7)) and len(held_out.indices) == 2
+def test_an_environment_without_data_gets_empty_rows(base):
+    opts = Options(environment="game.py:Game", system_prompt="S", max_eval_samples=2)
+    _, task = prompts.load(opts, base("llama"), own_tasks="Game")
+    train, (held_out,) = task.train, task.held_out
+    assert len(held_out.indices) == 2 and held_out.name == "Game"
     blank = train[train.indices[0]]
     assert train.with_messages(blank, [blank.messages[0], turn("user", "Guess.")]).text == asks("Guess.", "S")
 

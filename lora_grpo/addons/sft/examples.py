@@ -1,27 +1,30 @@
-"""A row's worked replies as the tokens that the policy would have sampled, had it written them.
+"""SFT examples: a row's replies as the tokens that the policy would have sampled, had it written them.
 
-Templates rewrite the past, so each turn is rendered as the last of its chat, and cut to what lies between the
-prompt for a reply and the token that ends it. Between two turns stands what an episode would put there.
+So RL goes on from the warm-up with no change of format. Rendering the whole chat once would not give these tokens,
+since templates rewrite the past: most drop the thinking of earlier turns. Each turn is therefore rendered as the last
+of its chat, and cut to what lies between the prompt for a reply and the token that ends it. Between two turns stands
+what an episode would put there.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
+from lora_grpo import escapes
 from lora_grpo.addons.sft import rejection_sampling
 from lora_grpo.arithmetic import ARITHMETIC
-from lora_grpo.data import preview
-from lora_grpo.data.chat import CUT, IMAGE, Chat, Message
-from lora_grpo.data.dataset import Prompts, load
-from lora_grpo.data.rows import Reader
+from lora_grpo.data import cells, columns, limits, messages, preview
+from lora_grpo.data.chat import CUT, IMAGE, Chat, Message, with_image_marks
+from lora_grpo.data.datafiles import Table
+from lora_grpo.data.dataset import Prompts
+from lora_grpo.data.rows import RowParser
 from lora_grpo.data.screening import fits
 from lora_grpo.data.turns import TurnTemplate
 from lora_grpo.errors import RunError, notice
@@ -31,24 +34,41 @@ from lora_grpo.records import Group, Prompt, Reply
 if TYPE_CHECKING:
     from options import Options
 
-_MARK = "Wq3mark7"
+_REPLIES = ("response", "completion", "reply", "output", "solution", "answer", "target")  # columns, the best first
+_CHATS = ("messages", "conversations", "conversation")
+_MARK = "Wq3mark7"  # put after the last message, to find where a template goes on
 _ANY_TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": {"properties": {}}}}
 _THINK, _THOUGHT = "<think>", "</think>"
 _HIDDEN_THOUGHT = f"<{CUT}/think>"  # which no template takes for the end of a thought
 
 
 class SftExamples:
+    """`prompts.load` calls `find_columns`, `why_unfit` and `show_first`. The warm-up's step calls `group`."""
+
     def __init__(self, base: Base, opts: Options) -> None:
+        if opts.environment and opts.prompt_data == ARITHMETIC:
+            raise RunError("--mode sft needs --prompt_data with worked episodes, such as a run's trajectories")
+        self.reply_columns = (*_REPLIES, opts.response_key)  # the names that a column of replies may have
         self._chat, self._opts, self._stop_ids = Chat(base.tokenizer, base.images, opts), opts, base.stop_ids
         self._markup, self._image_token = base.tokenizer.added_tokens_decoder, base.image_token
         self._over_limit = 0  # rows with more tokens after their prompt than a sampled reply may have
 
-    def load_prompts(self, tools: Sequence[dict[str, Any]]) -> tuple[Prompts, list[Prompts]]:
-        """As `prompts.load`, with every reply checked. The first is shown, so that a misreading is seen at once."""
+    def find_columns(self, prompt: str, table: Table) -> tuple[str, str]:
+        """Those of the prompt and of the reply. A chat that ends in a reply is both, whatever stands beside it."""
+        opts = self._opts
+        if table.is_rendered:
+            return prompt, rejection_sampling.SEQUENCES
+        if opts.response_key:
+            return prompt, opts.response_key
+        is_named = opts.input_key or opts.prompt_template
+        for key in [prompt] if is_named else [prompt, *_CHATS]:
+            if any(messages.ends_in_reply(cells.get(row, key)) for row in table.sample):
+                return key, ""
+        return prompt, columns.first_filled(_REPLIES, table.sample)
+
+    def show_first(self, train: Prompts) -> None:
+        """Print the tokens that the first row teaches, so that a misreading is seen at once."""
         chat, opts = self._chat, self._opts
-        if opts.environment and opts.prompt_data == ARITHMETIC:
-            raise RunError("--mode sft needs --prompt_data with worked episodes, such as a run's trajectories")
-        train, held_out = load(opts, chat.tokenizer, chat.images, tools, self._why_unfit)
         prompt, reply = self.group(train, train.indices[0]).sequences()[0]
         learned = preview.quoted(chat.tokenizer.decode(reply.written(reply.ids)))
         notice(f"The tokens that are learned from {prompt.where}:\n{learned}")
@@ -57,7 +77,6 @@ class SftExamples:
                 f"{self._over_limit:,} worked replies are longer than --generate_max_len {opts.generate_max_len}. "
                 "They are learned whole, but sampling would cut such replies off."
             )
-        return train, held_out
 
     def group(self, prompts: Prompts, index: int) -> Group:
         """A row as a group of one episode."""
@@ -70,37 +89,38 @@ class SftExamples:
     def has_reply(self, prompts: Prompts, index: int) -> bool:
         """Whether `group` can make a row that was not checked at start-up, as a held-out one is not."""
         try:
-            return not self._why_unfit(*prompts.unrendered(index))
+            return not self.why_unfit(*prompts.unrendered(index))
         except (ValueError, RunError, TemplateError):
             return False
 
-    def _why_unfit(self, reader: Reader, prompt: Prompt) -> str:
+    def why_unfit(self, parser: RowParser, prompt: Prompt) -> str:
         """Why a row is dropped, if it is. Raises ValueError for one that has no reply to learn."""
         chat, opts = self._chat, self._opts
         most = opts.prompt_max_len + opts.generate_max_len
         too_long = f"over the {most} tokens of --prompt_max_len plus --generate_max_len"
-        if rejection_sampling.is_best(reader.table):
+        if parser.table.is_rendered:
             rejection_sampling.check(prompt, chat.tokenizer, self._image_token)
-        elif not fits(chat, json.dumps(reader.ending(prompt), ensure_ascii=False), [], 4 * most):
+        elif not fits(chat, json.dumps(_ending(parser, prompt), ensure_ascii=False), [], 4 * most):
             return too_long  # by far, so it is not worth its tokens
-        sequences = self._sequences(reader, prompt)
+        sequences = self._sequences(parser, prompt)
         if not all(self._fits(start, most - len(reply.ids)) for start, reply in sequences):
             return too_long
         self._over_limit += any(len(reply.ids) > opts.generate_max_len for _, reply in sequences)
         return ""
 
     def _fits(self, prompt: Prompt, room: int) -> bool:
+        """A prompt from trajectories has its tokens already."""
         if prompt.ids:
             return len(prompt.ids) <= room
         return fits(
             self._chat, self._chat.render(prompt.messages, prompt.tools, len(prompt.images)), prompt.images, room
         )
 
-    def _sequences(self, reader: Reader, prompt: Prompt) -> list[tuple[Prompt, Reply]]:
+    def _sequences(self, parser: RowParser, prompt: Prompt) -> list[tuple[Prompt, Reply]]:
         """One, unless something that no episode has stands between two turns, such as an image."""
-        if rejection_sampling.is_best(reader.table):
+        if parser.table.is_rendered:
             return rejection_sampling.sequences(prompt)
-        chat, places = reader.worked(prompt)
+        chat, places = _chat_to_learn(parser, prompt)
         sequences: list[tuple[Prompt, Reply]] = []
         before, open_text = prompt, None  # of the previous turn
         for place in places:
@@ -120,6 +140,7 @@ class SftExamples:
         return sequences
 
     def _between(self, context: Prompt, turn: Message, answers: list[Message], open_text: str | None) -> list[int]:
+        """The tokens from the end of `turn` to the start of the next, with the `answers` of tools or the user."""
         names = [call["function"].get("name", "") for call in turn.get("tool_calls", ())]
         role = answers[0]["role"]
         template = self._for_tools if role == "tool" else self._for_users
@@ -191,3 +212,35 @@ class SftExamples:
     @cached_property
     def _for_tools(self) -> TurnTemplate:
         return TurnTemplate(self._chat, self._stop_ids, [_ANY_TOOL], has_user_turns=False)
+
+
+def _ending(parser: RowParser, prompt: Prompt) -> list[Message]:
+    """What follows the prompt in its row: the column of replies, or else the end of its chat."""
+    key = parser.columns.response
+    if not key:
+        return parser.question(prompt.row)[1]
+    value = parser.nested(prompt.row, key)
+    if messages.is_chat(value):
+        return messages.read(value).messages
+    names_a_choice = key == parser.columns.gold and parser.choices and parser.choices.note  # perhaps by its index
+    return [{"role": "assistant", "content": prompt.answer if names_a_choice else cells.as_text(value)}]
+
+
+def _chat_to_learn(parser: RowParser, prompt: Prompt) -> tuple[list[Message], list[int]]:
+    """The whole chat of a prompt's row, and the places of the turns to learn. Raises ValueError if it has none."""
+    key = parser.columns.response
+    chat = with_image_marks(prompt.messages, len(prompt.images)) + _ending(parser, prompt)
+    # A greeting answers nothing, and beside a column of replies, the prompt's own turns are only examples.
+    first = len(prompt.messages) if key else [turn["role"] for turn in chat].index("user")
+    places = [at for at in range(first, len(chat)) if chat[at]["role"] == "assistant" and "weight" not in chat[at]]
+    if not places or not all(chat[at]["content"].strip() or chat[at].get("tool_calls") for at in places):
+        raise ValueError(
+            f"a reply to learn is {'empty' if places else 'missing'}{key and f' in {key}'} (--response_key names "
+            f"the column of replies, among {', '.join(parser.columns.every)})"
+        )
+    for turn in chat[len(prompt.messages) :]:
+        if problem := escapes.lost_backslash(turn["content"]):
+            raise ValueError(problem)
+    limits.check_row(chat)
+    parser.chat.check_shows(chat, ())
+    return chat, places

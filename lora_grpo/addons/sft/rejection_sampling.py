@@ -1,43 +1,24 @@
-"""A run's `trajectories/` as data: its best episodes, with the very tokens that were sampled."""
+"""Rejection sampling: a run's best episodes as SFT examples, with the very tokens that were sampled.
 
-from __future__ import annotations
+Nothing is rendered or tokenised again, since a template could write an episode otherwise than the policy did. So the
+model must have the tokenizer of the run, and `check` tests that on each row.
+"""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lora_grpo.data.datafiles import Table
+from lora_grpo.data.sources import TRAJECTORY_COLUMNS
 from lora_grpo.errors import RunError, notice
 from lora_grpo.records import Prompt, Reply
 
-if TYPE_CHECKING:
-    from options import Options
-
 Row = dict[str, Any]
 
-_NEEDED = ("prompt", "prompt_ids", "response_ids", "reward")
 _KEPT = ("prompt", "prompt_ids", "response_ids", "mask", "response", "messages")
 SEQUENCES = "sampled_responses"  # the column that holds an episode's rows
-
-
-def files(source: str) -> list[str]:
-    """Those of a run's folder or of its `trajectories/`, step after step; none if `source` is something else."""
-    folder = Path(source).expanduser()
-    found = [*folder.glob("step*.jsonl"), *folder.glob("trajectories/step*.jsonl")]
-    steps = {int(name[1]): str(file) for file in found if (name := re.fullmatch(r"step(\d+)", file.stem))}
-    return [steps[step] for step in sorted(steps)]
-
-
-def is_trajectories(table: Table) -> bool:
-    return set(_NEEDED) <= set(table.columns)
-
-
-def is_best(table: Table) -> bool:
-    """Whether `best` made it."""
-    return isinstance(table.rows, list) and any(SEQUENCES in row for row in table.rows[:1])
 
 
 def best(source: str, steps: Iterable[Table]) -> Table:
@@ -45,8 +26,8 @@ def best(source: str, steps: Iterable[Table]) -> Table:
 
     Good is the upper half of the range from 0, or the lowest reward if that is less, to the highest of all.
     """
-    tops: dict[Any, float] = {}
-    by_prompt: dict[Any, dict[int, tuple[str, Row]]] = {}
+    tops: dict[Any, float] = {}  # each prompt's highest reward so far
+    by_prompt: dict[Any, dict[int, tuple[str, Row]]] = {}  # the episodes that have it, by a hash of their tokens
     count, lowest = 0, 0.0
     for table in steps:
         for where, rows in _episodes(table):
@@ -71,10 +52,11 @@ def best(source: str, steps: Iterable[Table]) -> Table:
         f"{source}: of {count:,} replies, {len(kept):,} different ones are the best for their {len(good):,} prompts "
         f"and have a reward above {middle:g}"
     )
-    return Table("trajectories", source, list(kept), Path(), list(places))
+    return Table("trajectories", source, list(kept), Path(), list(places), is_rendered=True)
 
 
 def _episodes(table: Table) -> Iterable[tuple[str, list[Row]]]:
+    """Each episode of a step, with its place. It has several rows if an agent made several sequences of it."""
     episodes: dict[Any, list[int]] = defaultdict(list)
     for index, row in enumerate(table.rows):
         if index in table.faults:
@@ -82,7 +64,9 @@ def _episodes(table: Table) -> Iterable[tuple[str, list[Row]]]:
         elif _is_whole(row):
             episodes[row.get("episode", index), row["reward"]].append(index)
         else:
-            raise RunError(f"{table.where(index)} is not a row of a run's trajectories, with {', '.join(_NEEDED)}")
+            raise RunError(
+                f"{table.where(index)} is not a row of a run's trajectories, with {', '.join(TRAJECTORY_COLUMNS)}"
+            )
     return ((table.where(indices[0]), [table.rows[index] for index in indices]) for indices in episodes.values())
 
 
@@ -91,13 +75,8 @@ def _is_whole(row: Row) -> bool:
     return has_ids and isinstance(row.get("prompt"), str) and isinstance(row.get("reward", ""), int | float | None)
 
 
-def as_rendered(opts: Options) -> Options:
-    """The options with which such a table is read: its prompts have been through a template."""
-    unset: dict[str, Any] = dict.fromkeys(("input_key", "label_key", "response_key", "images_key", "reply_prefix"), "")
-    return replace(opts, chat_template="none", system_prompt="", system_prompt_file="", prompt_template="", **unset)
-
-
 def sequences(prompt: Prompt) -> list[tuple[Prompt, Reply]]:
+    """The episode in a row that `best` made, as it was sampled."""
     found = []
     for row in prompt.row[SEQUENCES]:
         ids, start = row["response_ids"], row["prompt_ids"]

@@ -1,7 +1,7 @@
 """The supervised warm-up of `--mode sft`: a step's rows with their own replies, and minus the log-prob as the loss.
 
-A worked reply is a group of one, whose tokens all have the advantage 1. From there on it takes the way of a sampled
-one: the same passes, trainer and checkpoints. `lora_grpo/addons/sft/examples.py` makes its tokens.
+An SFT example is a group of one, whose tokens all have the advantage 1. From there on it takes the way of a sampled
+one: the same passes, trainer and checkpoints. `examples.py` makes its tokens.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ def options(opts: Options) -> Options:
 
 
 def pass_loss(logp: Tensor, entropy: Tensor, batch: Pass, opts: Options) -> tuple[Tensor, dict[str, Tensor]]:
+    """In place of `grpo.pass_loss`. The weights add up to 1 over the update, so this is a mean."""
     return -(logp * batch.weight).sum(), {"actor/nll": -logp, "actor/entropy": entropy}
 
 
@@ -39,11 +40,11 @@ class WarmUp:
         """`plan` is `packing.plan`."""
         self._plan = plan
         self._trainer, self._prompts, self._opts = trainer, prompts, opts
-        self._worked = SftExamples(trainer.policy.base, opts)
+        self._examples = SftExamples(trainer.policy.base, opts)
 
     def train(self, rows: list[int], step: int, rate: float, metrics: dict[str, float]) -> list[Group]:
         """One update on these rows. It gives them as groups, for the log."""
-        groups = [self._worked.group(self._prompts, row) for row in rows]
+        groups = [self._examples.group(self._prompts, row) for row in rows]
         if not groups:
             return []
         for _, reply in (sequence for group in groups for sequence in group.sequences()):
@@ -56,8 +57,8 @@ class WarmUp:
         return groups
 
     def nll(self, held_out: Prompts, rows: list[int]) -> list[list[float]]:
-        """The loss of each of these rows that has a worked reply."""
-        groups = [self._worked.group(held_out, row) for row in rows if self._worked.has_reply(held_out, row)]
+        """The loss of each of these rows that has a reply to learn."""
+        groups = [self._examples.group(held_out, row) for row in rows if self._examples.has_reply(held_out, row)]
         if not groups:
             return []
         logp, _ = self._trainer.score(groups, 1.0, self._trainer.policy.adapter)
