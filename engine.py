@@ -2,8 +2,12 @@
 
 Token ids cross this line, and sampled ids are never decoded and encoded again. An engine reads text
 only to look for a stop string. What crosses it is defined in `lora_grpo/records.py`.
+
+Each engine is a folder under `lora_grpo/engines/`, and is imported only by a run that may get it. A fork can delete
+either one.
 """
 
+import importlib.util
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +18,6 @@ from torch import Tensor
 import lora
 from lora_grpo import ranks
 from lora_grpo.adapters import Adapter
-from lora_grpo.engines.builtin.engine import BuiltinEngine
-from lora_grpo.engines.sglang import install, naming
-from lora_grpo.engines.sglang.engine import SglangEngine
 from lora_grpo.errors import RunError, notice
 from lora_grpo.model.loading import DTYPES, Base
 from lora_grpo.records import Group as Group
@@ -60,7 +61,8 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Give all memory back, and lose the weights with it."""
 
-    def wake(self, part: Literal["weights", "kv_cache"]) -> None: ...
+    def wake(self, part: Literal["weights", "kv_cache"]) -> None:
+        """Take memory again after `sleep`: first for the weights, and once they are loaded, for the KV cache."""
 
     def close(self) -> None:
         """Stop what this engine started. It waits for no other rank, since one may have failed."""
@@ -71,9 +73,13 @@ def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str]
     if base.four_bits:
         opts = _in_four_bits(opts, settings)
     is_sglang, method = _uses_sglang(opts, base, settings, layers, has_images), opts.sync_method
+    if not is_sglang and not _is_present("builtin"):
+        raise RunError("this copy of the recipe lacks lora_grpo/engines/builtin: use --engine_type sglang")
     dtype: Any = next(name for name, one in DTYPES.items() if one == base.dtype)
     if method == "auto":  # a merge samples faster, but it is a second copy, and only in fp32 is it exact
         if is_sglang:
+            from lora_grpo.engines.sglang import naming
+
             method = "merged" if dtype == "fp32" or naming.why_not_adapter(layers) else "adapter"
         else:
             method = "merged" if dtype == "fp32" and _is_small(base.skeleton()) else "adapter"
@@ -83,11 +89,24 @@ def choose(opts: Options, base: Base, settings: lora.Settings, layers: list[str]
 def start(base: Base, skeleton: Any, layers: list[str], opts: Options, cache_bytes: int) -> Engine:
     """`skeleton` is the model without weights or an adapter. `cache_bytes` is for the built-in engine."""
     ranks.free_gpu_cache()  # SGLang sizes itself by the memory that is free
-    if opts.engine_type == "sglang" and opts.samples:  # the built-in engine costs nothing until it is sent weights
+    # A run that never samples needs no server, and the built-in engine costs nothing until it is sent weights.
+    if opts.engine_type == "sglang" and (opts.samples or not _is_present("builtin")):
+        from lora_grpo.engines.sglang.engine import SglangEngine
+
         return SglangEngine(base, layers, opts)
+
+    from lora_grpo.engines.builtin.engine import BuiltinEngine
+
+    # Without a copy, it multiplies with the trainer's own frozen weights, and the base is held once.
     may_copy = opts.sync_method != "adapter" or (_is_small(skeleton) and not base.four_bits)
     linear, experts = lora.linear(skeleton), list(lora.experts(skeleton))
     return BuiltinEngine(base, linear, experts, opts.max_staleness > 0, may_copy=may_copy, cache_bytes=cache_bytes)
+
+
+def _is_present(folder: str) -> bool:
+    """Whether this copy of the recipe has that engine. A folder that holds only a stale `__pycache__` has no origin."""
+    spec = importlib.util.find_spec(f"lora_grpo.engines.{folder}")
+    return bool(spec and spec.origin)
 
 
 def _is_small(skeleton: Any) -> bool:
@@ -95,6 +114,7 @@ def _is_small(skeleton: Any) -> bool:
 
 
 def _in_four_bits(opts: Options, settings: lora.Settings) -> Options:
+    """Nothing can be merged into 4 bits or cut out of them, so the engine is sent the adapter alone."""
     if settings.rewrites_base or settings.init == "orthogonal":
         raise RunError(
             f"--init_lora_weights {settings.init} needs the unquantised base: use true, false, gaussian or eva"
@@ -107,6 +127,16 @@ def _in_four_bits(opts: Options, settings: lora.Settings) -> Options:
 
 
 def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: list[str], has_images: bool) -> bool:
+    """With `auto`, a GPU gets SGLang unless something speaks against it. If it was asked for, that is an error."""
+    if opts.engine_url or opts.engine_type == "sglang":
+        if not _is_present("sglang"):
+            flag = "--engine_url" if opts.engine_url else "--engine_type sglang"
+            raise RunError(f"{flag} needs lora_grpo/engines/sglang, which this copy of the recipe lacks")
+    elif opts.engine_type == "builtin" or ranks.device().type != "cuda" or not _is_present("sglang"):
+        return False
+
+    from lora_grpo.engines.sglang import install, naming
+
     inexact = install.why_inexact(base.config, opts.prompt_max_len + opts.generate_max_len, has_images)
     inexact = inexact or install.why_not_quantised(base, opts.enable_engine_sleep or opts.engine_tp_size > 1)
     bad_adapter = naming.why_not_adapter(layers) if opts.sync_method == "adapter" else ""
@@ -121,9 +151,9 @@ def _uses_sglang(opts: Options, base: Base, settings: lora.Settings, layers: lis
         if bad_adapter:
             raise RunError(f"{bad_adapter}. Servers at --engine_url take only an adapter.")
         return True
-    if opts.engine_type == "builtin" or (opts.engine_type == "auto" and ranks.device().type != "cuda"):
-        return False
     if reason := install.why_unavailable(base.config, base.dtype) or inexact or bad_adapter:
+        if not _is_present("builtin"):
+            raise RunError(f"{reason}, and this copy of the recipe lacks lora_grpo/engines/builtin")
         if opts.engine_type == "sglang":
             raise RunError(f"{reason}. You can use --engine_type builtin instead.")
         notice(f"{reason}. The built-in engine samples instead.")
