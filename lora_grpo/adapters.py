@@ -33,8 +33,13 @@ def pair(adapter: Adapter, layer: str) -> tuple[Tensor, Tensor]:
     return adapter[f"{layer}.lora_A.weight"], adapter[f"{layer}.lora_B.weight"]
 
 
+def copied(adapter: Adapter) -> Adapter:
+    """Its values now, in tensors that training will not change. Shards stay shards."""
+    return {name: matrix.detach().clone() for name, matrix in adapter.items()}
+
+
 def by_expert(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The halves for one matrix of `count` experts, as A [experts, rank, in] and B [experts, out, rank]."""
+    """A and B for one matrix of `count` experts, as A [experts, rank, in] and B [experts, out, rank]."""
     return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
 
 
@@ -60,17 +65,17 @@ def base_name(name: str) -> str:
 def to_peft(adapter: Adapter) -> Adapter:
     """Under the names of PEFT's files."""
     return {
-        PEFT_PREFIX + name.replace(_INNER, ".experts.base_layer.lora_").replace(_OUTER, ".experts.lora_"): half
-        for name, half in adapter.items()
+        PEFT_PREFIX + name.replace(_INNER, ".experts.base_layer.lora_").replace(_OUTER, ".experts.lora_"): matrix
+        for name, matrix in adapter.items()
     }
 
 
 def from_peft(tensors: Adapter) -> Adapter:
     """The reverse of `to_peft`. PEFT's prefix may be missing, and an adapter's name may stand before `weight`."""
     adapter = {}
-    for key, half in tensors.items():
+    for key, matrix in tensors.items():
         name = re.sub(r"(\.lora_[AB])\.[^.]+\.weight$", r"\1.weight", key.removeprefix(PEFT_PREFIX))
-        adapter[name.replace(".experts.lora_", _OUTER).replace(".experts.base_layer.lora_", _INNER)] = half
+        adapter[name.replace(".experts.lora_", _OUTER).replace(".experts.base_layer.lora_", _INNER)] = matrix
     return adapter
 
 

@@ -1,9 +1,14 @@
-"""Qwen3.5's gated delta layers. What a sequence carries is its last convolution inputs and its recurrent state."""
+"""Qwen3.5's gated delta layers, on a tree of tokens.
+
+Such a layer keeps no keys and values. A sequence carries its last convolution inputs and a matrix of memory, which each
+token fades and then corrects at its key (the delta rule). So a prefix is shared by starting every reply from the state
+in which its prompt ended: `Tree.recur` does that for a pass, and `Step.recur` for a decode step.
+"""
 
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from lora_grpo.model.patches import swapped
 from lora_grpo.model.tree import State
 
 _CHUNK = 64  # tokens whose writes are solved for together
@@ -19,27 +25,27 @@ _CHUNK = 64  # tokens whose writes are solved for together
 _FAINTEST = -25.0
 
 
-def is_delta(module: Any) -> bool:
-    return type(module).__name__.endswith("GatedDeltaNet") and hasattr(module, "in_proj_qkv")
+def replace_layers(model: Any) -> None:
+    """See `hooks.LayerHook`. Other kinds of recurrent layer stay as they are, and their model shares no prefix."""
+    for module in model.modules():
+        if type(module).__name__.endswith("GatedDeltaNet") and hasattr(module, "in_proj_qkv"):
+            module.forward = partial(_forward, module)
 
 
-@contextmanager
-def without_fused_kernel(model: Any) -> Iterator[None]:
-    """The model's own forward in fp32. Where flash-linear-attention is installed, it would be asked, and refuse."""
-    sources: set[Any] = {sys.modules[type(module).__module__] for module in model.modules() if is_delta(module)}
-    rules = {source: source.torch_chunk_gated_delta_rule for source in sources}
-    for source, rule in rules.items():
-        source.torch_chunk_gated_delta_rule = inspect.unwrap(rule)
-    try:
-        yield
-    finally:
-        for source, rule in rules.items():
-            source.torch_chunk_gated_delta_rule = rule
-
-
-def forward(layer: Any, hidden_states: Tensor, *args: Any, tree: Any = None, **more: Any) -> Tensor:
-    if tree is None:
+def _own_forward(layer: Any, hidden_states: Tensor, *args: Any, **more: Any) -> Tensor:
+    """transformers' own. Where flash-linear-attention is installed, it would be asked in fp32 too, and refuse."""
+    source = sys.modules[type(layer).__module__]
+    rule = source.torch_chunk_gated_delta_rule
+    if hidden_states.dtype != torch.float32 or rule is inspect.unwrap(rule):
         return type(layer).forward(layer, hidden_states, *args, **more)
+    with swapped(source, "torch_chunk_gated_delta_rule", inspect.unwrap(rule)):
+        return type(layer).forward(layer, hidden_states, *args, **more)
+
+
+def _forward(layer: Any, hidden_states: Tensor, *args: Any, tree: Any = None, **more: Any) -> Tensor:
+    """The projections and the norm work a token at a time. Only what lies between them asks the tree."""
+    if tree is None:
+        return _own_forward(layer, hidden_states, *args, **more)
     x = hidden_states[0]
     log_decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
     # A padding token has zeros for these two, which neither fade the state nor write to it.

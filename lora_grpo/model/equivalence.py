@@ -1,4 +1,4 @@
-"""Whether a model can share prompts: not by its name, but by comparing the result with its own forward.
+"""Whether a model can share prefixes: not by its name, but by comparing the result with its own forward.
 
 The comparison is in fp32 whatever the run's dtype, so that rounding hides no fault. It is short, and
 what only a long sequence would show is checked by other means: the config's kinds of layer and of
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_grpo.addons import recurrent
 from lora_grpo.errors import first_line
 from lora_grpo.model import prefix_sharing
 from lora_grpo.model.attention import Rule
@@ -42,7 +41,10 @@ def objection(config: Any) -> str:
 
 
 def why_not(model: Any, blocks: Any, device: torch.device) -> str:
-    """Try `sharing.share` on the whole, unsharded model. If this gives a reason, the model is as it was."""
+    """The reason to fall back to the plain path; empty if there is none.
+
+    It tries `prefix_sharing.share` on the whole, unsharded model. If it gives a reason, the model is as it was.
+    """
     if reason := objection(model.config):
         return reason
     has_experts = any(name.endswith(".experts") for name, _ in blocks.named_modules())
@@ -56,7 +58,7 @@ def _try(model: Any, blocks: Any, device: torch.device, seed: int) -> str:
     config = model.get_decoder().config
     own_attention = config._attn_implementation
     try:
-        with torch.no_grad(), _in_fp32_with_noise(model, blocks, device), recurrent.without_fused_kernel(model):
+        with torch.no_grad(), _in_fp32_with_noise(model, blocks, device):
             _compare(model, blocks, device, seed)
     except torch.OutOfMemoryError:
         raise
@@ -67,6 +69,7 @@ def _try(model: Any, blocks: Any, device: torch.device, seed: int) -> str:
 
 
 def _compare(model: Any, blocks: Any, device: torch.device, seed: int) -> None:
+    """Raise `Unshareable` unless a small tree of random tokens gives the log-probs of the model's own forward."""
     generator = torch.Generator().manual_seed(seed)
 
     def segment(length: int, parent: Segment | None = None) -> Segment:
@@ -136,7 +139,7 @@ def _in_fp32_with_noise(model: Any, blocks: Any, device: torch.device) -> Iterat
         running.enter_context(_replaced({x: _upcast(x, device) for x in _tensors(block)}))
 
     with ExitStack() as stack:
-        stack.enter_context(_replaced(_noisy_halves(blocks.named_parameters())))
+        stack.enter_context(_replaced(_noisy_lora_b(blocks.named_parameters())))
         stack.enter_context(_replaced({x: _upcast(x, device) for x in rest}))
         stack.enter_context(running)
         for block in blocks:
@@ -145,11 +148,12 @@ def _in_fp32_with_noise(model: Any, blocks: Any, device: torch.device) -> Iterat
         yield
 
 
-def _noisy_halves(adapter: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Tensor]:
+def _noisy_lora_b(adapter: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Tensor]:
+    """A fresh adapter's B is zero, which would hide a layer that leaves the adapter out."""
     generator = torch.Generator().manual_seed(0)
     return {
-        half: half + 0.003 * torch.randn(half.shape, generator=generator).to(half.device)
-        for name, half in adapter
+        matrix: matrix + 0.003 * torch.randn(matrix.shape, generator=generator).to(matrix.device)
+        for name, matrix in adapter
         if ".lora_B." in name
     }
 

@@ -1,11 +1,11 @@
 """The frozen linear layer, which the trainer and the built-in engine both multiply through.
 
-It knows no adapter. The trainer's is in PEFT's layer around it, and the engine's in an `Overlay`.
-
-An adapter that is not among the model's parameters: the engine's live version, or a teacher.
+`Frozen` knows no adapter, so a quantised layer need only replace its product. The trainer's adapter is in PEFT's layer
+around it (`trained`). One that is not among the model's parameters is in an `Overlay`: the engine's live version
+(`served`), or a teacher's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,28 +14,31 @@ from torch import Tensor, nn
 
 from lora_grpo import adapters
 from lora_grpo.adapters import Adapter
-from lora_grpo.addons import experts
 from lora_grpo.model import matmul
+
+# From a layer's A and B to the same numbers in other shapes.
+Relayout = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Overlay:
+    """An adapter that layers add to their outputs, without a gradient. It begins empty."""
+
     def __init__(self) -> None:
         self.adapter: Adapter = {}
         self.scale = 0.0
-        self._by_expert: dict[str, experts.Factors] = {}
+        self._laid_out: dict[str, tuple[Relayout, tuple[Tensor, Tensor]]] = {}  # by layer
 
     def set(self, adapter: Adapter, scale: float) -> None:
         if adapter is not self.adapter:
-            self.adapter, self.scale, self._by_expert = adapter, scale, {}
+            self.adapter, self.scale, self._laid_out = adapter, scale, {}
 
     def overwrite(self, adapter: Adapter) -> None:
-        """Another version of the adapter that is set, into the same tensors."""
-        for name, half in adapter.items():
-            self.adapter[name].copy_(half)
-        for name, (a, b, _) in self._by_expert.items():
-            new_a, new_b, _ = experts.factors(*adapters.pair(adapter, name), len(a), self.scale)
-            a.copy_(new_a)
-            b.copy_(new_b)
+        """Another version of the adapter that is set, into the same tensors: a CUDA graph holds their addresses."""
+        for name, matrix in adapter.items():
+            self.adapter[name].copy_(matrix)
+        for layer, (layout, kept) in self._laid_out.items():
+            for old, new in zip(kept, layout(*adapters.pair(adapter, layer)), strict=True):
+                old.copy_(new)
 
     def add(self, layer: str, rows: Tensor, output: Tensor) -> None:
         """Add its share to a linear layer's output, in place. Both are [tokens, width]."""
@@ -48,11 +51,13 @@ class Overlay:
         if f"{layer}.lora_A.weight" in self.adapter:
             self.add(layer, inputs[0].flatten(0, -2), output.view(-1, output.shape[-1]))
 
-    def factors(self, layer: str, count: int, matrix: str) -> list[experts.Factors]:
-        name = f"{layer}.{matrix}"
-        if name not in self._by_expert and f"{name}.lora_A.weight" in self.adapter:
-            self._by_expert[name] = experts.factors(*adapters.pair(self.adapter, name), count, self.scale)
-        return [self._by_expert[name]] if name in self._by_expert else []
+    def laid_out(self, layer: str, layout: Relayout) -> tuple[Tensor, Tensor] | None:
+        """A and B for a layer that does its own adding, if it has any. They are laid out once, and kept up to date."""
+        if f"{layer}.lora_A.weight" not in self.adapter:
+            return None
+        if layer not in self._laid_out:
+            self._laid_out[layer] = layout, layout(*adapters.pair(self.adapter, layer))
+        return self._laid_out[layer][1]
 
     @contextmanager
     def applied(self, model: Any, adapter: Adapter, scale: float) -> Iterator[None]:
@@ -69,6 +74,8 @@ class Overlay:
 
 
 class Frozen(nn.Linear):
+    """A linear layer whose weight gets no gradient. Its `forward` is still torch's; we call `times`."""
+
     def times(self, rows: Tensor, onto: Tensor | None = None) -> Tensor:
         """[tokens, in] to [tokens, out]. It is added in place `onto` a sum that has the bias, with a gradient."""
         if onto is None:
@@ -93,6 +100,7 @@ def trained(layer: Any, x: Tensor) -> Tensor:
 
 
 def served(frozen: Frozen, name: str, overlay: Overlay, x: Tensor) -> Tensor:
+    """The forward of the engine's layer that is called `name`."""
     rows = x.reshape(-1, x.shape[-1])
     output = frozen.times(rows)
     overlay.add(name, rows, output)

@@ -1,34 +1,34 @@
-"""The base model as transformers gives it: its config, tokenizer, processor and weights."""
+"""The base model as transformers gives it: its config, tokenizer and weights.
 
-from __future__ import annotations
+A `Base` is read once, without weights, and builds the model as often as it is needed: with weights on rank 0, and as
+a skeleton for the other ranks and the engine, which are sent theirs. Both get the same layers from its hooks.
+"""
 
 import hashlib
+import importlib.util
 import json
+import logging
 import re
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from safetensors import safe_open
+from transformers import modeling_utils
 
 from lora_grpo import ranks
-from lora_grpo.addons import four_bits
-from lora_grpo.addons.vision.images import FAMILIES, Vision
-from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.errors import RunError, first_line
 from lora_grpo.model import adapter_files
-from lora_grpo.model.hooks import Images
-
-if TYPE_CHECKING:
-    from options import Options
+from lora_grpo.model.hooks import ExpertsHook, Images, LayerHook, WeightFormat
+from lora_grpo.model.patches import swapped
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_DEQUANTISED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # transformers does it as it loads them
 # Families whose activations outgrow fp16, by how their `model_type` begins.
 _OVERFLOW_FP16 = ("gemma", "glm", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_next", "qwen3_vl_moe")
 
@@ -43,8 +43,15 @@ class Base:
     images: Images | None
     dtype: torch.dtype
     stop_ids: tuple[int, ...]
-    fallback_reason: str = ""  # what the proof, once the weights are loaded, has against sharing prompts
-    four_bits: Any = None  # transformers' settings, if the base is held in NF4
+    fallback_reason: str = ""  # why prefixes cannot be shared. It is known only once the weights are loaded
+    four_bits: WeightFormat | None = None  # if the weights are held in NF4
+    unpacking: WeightFormat | None = None  # if they are stored quantised, but held in `dtype`
+    layer_hooks: tuple[LayerHook, ...] = ()
+    experts_hook: ExpertsHook | None = None
+
+    @property
+    def _format(self) -> WeightFormat | None:
+        return self.four_bits or self.unpacking
 
     @property
     def image_token(self) -> int | None:
@@ -56,7 +63,7 @@ class Base:
         with ExitStack() as stack:
             stack.callback(transformers.logging.set_tqdm_hook, hook)
             if ranks.device().type == "cpu":
-                stack.enter_context(patch("transformers.modeling_utils.safe_open", _open_unmapped))
+                stack.enter_context(swapped(modeling_utils, "safe_open", _open_unmapped))
             try:
                 given = self._attention() | self.quantisation()
                 model, report = self.auto_class().from_pretrained(
@@ -65,10 +72,10 @@ class Base:
             except OSError as error:
                 raise RunError(f"cannot load the weights of {self.name}: {first_line(error)}") from error
         model.unexpected_keys = report["unexpected_keys"]
-        if self.four_bits:
-            four_bits.adopt(model)
-        if stored_quantisation(self.config):
-            model._weight_conversions = None  # or saving it would try to undo the unpacking
+        if self._format:
+            self._format.after_loading(model)
+        for change in self.layer_hooks:
+            change(model)
         return model.cpu().eval()
 
     def skeleton(self) -> Any:
@@ -77,25 +84,25 @@ class Base:
         with init_empty_weights(include_buffers=False):
             model = self.auto_class().from_config(config, dtype=self.dtype, **self._attention())
         model.tie_weights()
-        if self.four_bits:
-            four_bits.in_skeleton(model, self.four_bits)
+        if self._format:
+            self._format.in_skeleton(model)
+        for change in self.layer_hooks:
+            change(model)
         return model.eval()
 
     def dequantise(self, model: Any) -> None:
-        """Give a model from `weights` plain linear layers in fp32, if it has any in 4 bits."""
-        four_bits.dequantise(model)
+        """Give a model from `weights` plain linear layers in fp32, if it has any that are quantised."""
+        if self._format:
+            self._format.dequantise(model)
 
     def auto_class(self) -> Any:
+        """With the vision tower if the family has one, even on text alone: the layers keep their usual names."""
         has_tower = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
     def quantisation(self) -> dict[str, Any]:
-        method = stored_quantisation(self.config).get("quant_method")
-        if method in _DEQUANTISED:
-            return {"quantization_config": getattr(transformers, _DEQUANTISED[method])(dequantize=True)}
-        if self.four_bits and not method:  # a GPU quantises in a fraction of a CPU's time
-            return {"quantization_config": self.four_bits, "device_map": {"": ranks.device()}}
-        return {"device_map": {"": "cpu"}, "config": self.config} if method else {}
+        """The arguments of `from_pretrained` for quantised weights; empty for plain ones."""
+        return self._format.load_arguments(self.config) if self._format else {}
 
     def _attention(self) -> dict[str, Any]:
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
@@ -113,37 +120,48 @@ def _open_unmapped(file: str, **how: Any) -> Any:
     return safe_open(file, **how | {"backend": "pread"})
 
 
-def describe(opts: Options, flag: str = "--pretrain") -> Base:
-    """The model that `opts.pretrain` names. `flag` is what the user called it."""
-    name = _located(opts.pretrain, flag)
-    try:
+def read_config(given: str, flag: str) -> tuple[str, Any]:
+    """The lasting name of a folder or a Hub model, and its config. `flag` is what the user called it."""
+    name = _located(given, flag)
+    with reading(name, flag):
         config = transformers.AutoConfig.from_pretrained(name)
-        _check_trainable(config, f"{flag} {name}", opts.load_in_4bit)
-        sees = config.model_type in FAMILIES and config.vision_config is not None
-        images = Vision(transformers.AutoProcessor.from_pretrained(name), opts.max_pixels) if sees else None
-        if images:
-            tokenizer = images.processor.tokenizer
-        else:  # with SGLang's packages installed, a Mistral model would get a tokenizer that has no chat template
+        _import_bitsandbytes_quietly()
+    if config.is_encoder_decoder:
+        raise RunError(f"{flag} {name} is an encoder-decoder model, and the recipe trains decoder-only ones")
+    return name, config
+
+
+def read_base(name: str, flag: str, config: Any, images: Images | None, dtype: str) -> Base:
+    """What `read_config` found, with its tokenizer and its stop tokens. `dtype` is one of `DTYPES`, or `auto`."""
+    if images:
+        tokenizer = images.processor.tokenizer
+    else:  # with SGLang's packages installed, a Mistral model would get a tokenizer that has no chat template
+        with reading(name, flag):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False)
-    except (ImportError, OSError, ValueError) as error:
-        if adapter_files.is_adapter(name):
-            raise _adapter_not_model(f"{flag} {name}") from error
-        raise RunError(f"{flag} {name} is not a model folder or Hub model that loads: {first_line(error)}") from error
-    if getattr(config, "vision_config", None) and not images:
-        notice(f"{name} is trained on text alone: images are supported for {', '.join(FAMILIES)}.")
     ends = config.get_text_config().eos_token_id
     with suppress(OSError):
         ends = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-    dtype = DTYPES[_fastest_dtype(config) if opts.dtype == "auto" else opts.dtype]
-    base = Base(name, config, tokenizer, images, dtype, tuple(sorted(stop_ids)))
-    if _is_nf4(stored := stored_quantisation(config)):
-        if tensors := weight_files(name):
-            stored["llm_int8_skip_modules"] = four_bits.unquantised(base.skeleton(), tensors)
-        base.four_bits = transformers.BitsAndBytesConfig.from_dict(stored)
-    elif opts.load_in_4bit:
-        base.four_bits = four_bits.settings(base.skeleton())
-    return base
+    chosen = DTYPES[_fastest_dtype(config) if dtype == "auto" else dtype]
+    return Base(name, config, tokenizer, images, chosen, tuple(sorted(stop_ids)))
+
+
+@contextmanager
+def reading(name: str, flag: str) -> Iterator[None]:
+    """Around transformers' reading of a model's small files: whatever it raises becomes one message."""
+    try:
+        yield
+    except (ImportError, OSError, ValueError) as error:
+        if adapter_files.is_adapter(name):
+            raise _adapter_not_model(f"{flag} {name}") from error
+        raise RunError(f"{flag} {name} is not a model folder or Hub model that loads: {first_line(error)}") from error
+
+
+def _import_bitsandbytes_quietly() -> None:
+    """PEFT imports it wherever it is installed, and it would then ask for a CPU kernel that nothing here uses."""
+    if importlib.util.find_spec("bitsandbytes"):
+        with swapped(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
+            importlib.import_module("bitsandbytes")
 
 
 def weight_files(model: str | Path) -> dict[str, str]:
@@ -184,26 +202,6 @@ def stored_quantisation(config: Any) -> dict[str, Any]:
     return own or of_text or {}
 
 
-def _is_nf4(stored: dict[str, Any]) -> bool:
-    return bool(stored.get("load_in_4bit")) and stored.get("bnb_4bit_quant_type") == "nf4"
-
-
-def _check_trainable(config: Any, what: str, load_in_4bit: bool) -> None:
-    stored = stored_quantisation(config)
-    method = stored.get("quant_method", "by an unknown method")
-    if stored and not _is_nf4(stored) and method not in _DEQUANTISED:
-        raise RunError(
-            f"{what} is quantised ({method}), and only NF4, FP8 and MXFP4 checkpoints can be read: use the "
-            "unquantised model, with --load_in_4bit if it is too large"
-        )
-    if load_in_4bit and method in _DEQUANTISED:
-        raise RunError(f"{what} is stored in {method}: drop --load_in_4bit, or use the unquantised model")
-    if not four_bits.is_installed() and (load_in_4bit or _is_nf4(stored)):
-        raise RunError(f"{what} in 4 bits needs one more package: pip install bitsandbytes")
-    if config.is_encoder_decoder:
-        raise RunError(f"{what} is an encoder-decoder model, and the recipe trains decoder-only ones")
-
-
 def fingerprint(model: Any) -> dict[str, str]:
     """Tells base models apart, whatever their names, by the first numbers of every matrix.
 
@@ -211,9 +209,8 @@ def fingerprint(model: Any) -> dict[str, str]:
     """
     loaded = [weight.detach().flatten()[:16] for weight in model.parameters() if weight.dim() == 2]
     stored = []
-    for file in Path(transformers.utils.cached_file(model.name_or_path, "config.json")).parent.glob(
-        "model*.safetensors"
-    ):
+    folder = Path(transformers.utils.cached_file(model.name_or_path, "config.json")).parent
+    for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             slices = map(tensors.get_slice, tensors.keys())
             stored += [part[:1, :16].flatten().clone() for part in slices if len(part.get_shape()) == 2]

@@ -1,11 +1,13 @@
 """The layers of a transformers model that we replace with the same function in less time or memory.
 
-`sharing.py` has the one replacement that changes what a model can do: attention over a tree.
+A replacement is set on one model's module, never on its class, so other models in the process stay as they are. A
+layer that is not known by name keeps its own forward. `prefix_sharing.py` has the one replacement that changes what a
+model can do: attention over a tree.
 """
 
 import math
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,9 +18,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from lora_grpo.addons import experts
 from lora_grpo.model import linear, rotary
-from lora_grpo.model.linear import Overlay as Overlay
+from lora_grpo.model.hooks import ExpertsHook
+from lora_grpo.model.linear import Overlay
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ def _replace(within: nn.Module, *forwards: Any) -> None:
             module.forward = partial(forward, module)
 
 
-def for_sampling(model: Any, expert_names: Collection[str]) -> Overlay:
-    """Linear layers and experts add the overlay that this returns."""
+def for_sampling(model: Any, expert_names: Collection[str], experts_hook: ExpertsHook | None) -> Overlay:
+    """Prepare the built-in engine's model. Its linear layers and experts add the overlay that this returns."""
     overlay = Overlay()
     _replace(model.get_decoder(), _rms_norm, _offset_rms_norm)
     linear.freeze(model.requires_grad_(False))
@@ -83,25 +85,33 @@ def for_sampling(model: Any, expert_names: Collection[str]) -> Overlay:
             module.forward = partial(linear.served, module, name, overlay)  # type: ignore[method-assign, assignment]
         elif isinstance(module, nn.Linear):
             module.register_forward_hook(partial(overlay.hook, name))
-        elif name in expert_names:
-            module.forward = partial(experts.forward, module, partial(overlay.factors, name, len(module.down_proj)))
+        elif experts_hook and name in expert_names:
+            module.forward = experts_hook(module, name, overlay, {})
     return overlay
 
 
 def for_training(
-    model: Any, blocks: Any, adapted: dict[str, Any], expert_modules: dict[str, Any], savings: MemoryOptions
+    model: Any,
+    blocks: Any,
+    adapted: dict[str, Any],
+    expert_modules: dict[str, Any],
+    experts_hook: ExpertsHook | None,
+    savings: MemoryOptions,
 ) -> Overlay:
-    """`adapted` has PEFT's layers by name; a teacher has none. The experts add the overlay that this returns."""
+    """Prepare the trainer's model, and give the overlay that `Overlay.applied` can put on it.
+
+    `adapted` has PEFT's layers by name; a teacher has none.
+    """
     overlay = Overlay()
     _replace(model.eval().get_decoder(), _rms_norm, _offset_rms_norm)
     linear.freeze(blocks)
     for layer in adapted.values():
         if isinstance(layer.base_layer, linear.Frozen):
             layer.forward = partial(linear.trained, layer)
-    for name, module in expert_modules.items():
-        factors = partial(_expert_factors, adapted, overlay, name, len(module.down_proj))
-        sliced = partial(_in_slices, partial(experts.forward, module, factors), savings.mlp_tokens)
-        model.get_submodule(name).forward = sliced  # PEFT's wrapper, if it has one
+    if experts_hook:
+        for name, module in expert_modules.items():
+            outermost = model.get_submodule(name)  # PEFT's wrapper, if it has one
+            outermost.forward = partial(_in_slices, experts_hook(module, name, overlay, adapted), savings.mlp_tokens)
     if savings.checkpointing:
         for block in blocks:
             block.forward = partial(_recomputed_block, block.forward, savings.offload)
@@ -131,11 +141,12 @@ def _recomputed_block(forward: Callable[..., Any], offload: bool, *args: Any, **
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _expert_factors(
-    adapted: dict[str, Any], overlay: Overlay, name: str, count: int, matrix: str
-) -> list[experts.Factors]:
-    found = overlay.factors(name, count, matrix)
-    if (layer := adapted.get(f"{name}.{matrix}")) is not None:
-        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        found.append(experts.factors(a, b, count, layer.scaling["default"]))
-    return found
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Another value for a library's attribute within the block, where the library offers no argument for it."""
+    own = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)

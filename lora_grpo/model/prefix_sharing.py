@@ -1,10 +1,11 @@
-"""Have a transformers model read a tree of tokens: its attention, and its recurrent layers, ask `tree`.
+"""Have a transformers model read a tree of tokens, in which a shared prefix stands once.
 
-A tree of segments through the model's decoder: token ids, positions and images in, hidden states out.
+The model's code is not edited. transformers lets a model choose its attention by name, and passes unknown arguments of
+the decoder down to it. So `share` chooses ours, and `hidden_states` calls the decoder with one more argument, `tree`,
+which our attention asks who sees whom. Each token is given the position that it would have in its own text.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,6 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from lora_grpo.addons import recurrent
-from lora_grpo.addons.vision.images import Features
 from lora_grpo.model.attention import Rule
 from lora_grpo.model.hooks import Images
 from lora_grpo.model.segments import Segment
@@ -30,16 +29,18 @@ def hidden_states(model: Any, images: Images | None, tree: Tree) -> Tensor:
 
 
 def inputs(model: Any, images: Images | None, tree: Tree) -> dict[str, Any]:
-    """The decoder's arguments. It also tells the tree what the images change in it."""
-    pictured = {s: images.features(model, s.pictured) for s in tree.segments if images and s.pictured}
+    """The decoder's arguments: the segments' tokens end to end, and their positions."""
     ids = torch.tensor([[token for segment in tree.segments for token in segment.ids]])
     ids = ids.to(device(model), non_blocking=True)
-    given = _with_images(model, tree, ids, pictured) if pictured else {"input_ids": ids}
-    return given | text_inputs(_positions(tree, pictured).to(ids.device, non_blocking=True))
+    if images and any(segment.image_prompt for segment in tree.segments):
+        given, own_positions = images.embed(model, tree, ids)
+    else:
+        given, own_positions = {"input_ids": ids}, {}
+    return given | text_inputs(_positions(tree, own_positions).to(ids.device, non_blocking=True))
 
 
 def text_inputs(positions: Tensor) -> dict[str, Any]:
-    """What the decoder needs beside the tokens. `positions` is [1, tokens], or [3, tokens] with Qwen's images."""
+    """What the decoder needs beside the tokens. `positions` is [1, tokens], or has a row for each axis."""
     return {
         "position_ids": positions if len(positions) == 1 else positions[:, None],
         # Without a mask, transformers would take a jump in the positions for the start of another sequence.
@@ -48,39 +49,18 @@ def text_inputs(positions: Tensor) -> dict[str, Any]:
     }
 
 
-def _positions(tree: Tree, pictured: dict[Segment, Features]) -> Tensor:
+def _positions(tree: Tree, own_positions: dict[Segment, Tensor]) -> Tensor:
+    """[axes, tokens]. A segment counts on from its parent, unless it has positions of its own."""
     parts = []
     for segment in tree.segments:
-        if segment in pictured and (own := pictured[segment].positions) is not None:
-            parts.append(own[:, segment.start :].numpy())
+        if (own := own_positions.get(segment)) is not None:
+            parts.append(own.numpy())
             segment.shift = int(own.max()) + 1 - segment.end
         else:
             segment.shift = segment.parent.shift if segment.parent else 0
             parts.append(np.arange(segment.start, segment.end)[None] + segment.shift)
     axes = max(len(part) for part in parts)
     return torch.from_numpy(np.concatenate([np.broadcast_to(part, (axes, part.shape[1])) for part in parts], 1))
-
-
-def _with_images(model: Any, tree: Tree, ids: Tensor, pictured: dict[Segment, Features]) -> dict[str, Any]:
-    decoder = model.get_decoder()
-    slots = torch.zeros_like(ids, dtype=torch.bool)  # only those of prompts: a reply may well sample an image token
-    for segment, features in pictured.items():
-        first = tree.first[segment]
-        slots[0, first : first + len(segment.ids)] = features.slots[segment.start :]
-        if features.last_seen is not None:
-            tree.sees_ahead[segment] = features.last_seen[segment.start :]
-            tree.ahead_only_in_windows = features.ahead_only_in_windows
-
-    ids = ids.masked_fill(slots, getattr(decoder.config, "pad_token_id", None) or 0)
-    embeds = torch.cat([features.embeds for features in pictured.values()])
-    given: dict[str, Any] = {
-        "inputs_embeds": model.get_input_embeddings()(ids).masked_scatter(slots[..., None], embeds)
-    }
-    if deep := [torch.cat(layer) for layer in zip(*(features.deep for features in pictured.values()), strict=True)]:
-        given |= {"visual_pos_masks": slots, "deepstack_visual_embeds": deep}  # Qwen3-VL
-    if getattr(decoder, "hidden_size_per_layer_input", 0):
-        given["per_layer_inputs"] = decoder.get_per_layer_inputs(ids, None)  # Gemma 4
-    return given
 
 
 _SHARED = "shared_prompt"  # our attention's name in transformers
@@ -101,11 +81,7 @@ class _Reach(NamedTuple):
 
 def share(model: Any) -> None:
     """From here on, the model's decoder needs the argument `tree`."""
-    decoder = model.get_decoder()
-    decoder.config._attn_implementation = _SHARED
-    for module in decoder.modules():
-        if recurrent.is_delta(module):
-            module.forward = partial(recurrent.forward, module)
+    model.get_decoder().config._attn_implementation = _SHARED
 
 
 def _reach(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Reach:
@@ -125,6 +101,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **more: Any,
 ) -> tuple[Tensor, None]:
+    """An attention function as transformers calls one. It refuses any argument whose meaning it would drop."""
     if tree is None or not isinstance(mask, _Reach):
         raise Unshareable("its layers do not pass their mask and arguments on to the attention")
     if unknown := [name for name, given in more.items() if given is not None and name not in _HARMLESS]:

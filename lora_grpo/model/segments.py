@@ -1,6 +1,12 @@
 """Tokens as a tree: a segment is a run of them, and continues another segment or none.
 
-A reply continues its prompt, and a prompt continues whatever beginning it has in common with others.
+A reply continues its prompt, and a prompt continues whatever prefix it has in common with others:
+
+    system prompt -+- question 1 -+- reply 1
+                   |              +- reply 2
+                   +- question 2 -+- reply 3
+
+The trainer and the built-in engine both compute each segment once. This file only builds the tree; it runs no model.
 """
 
 from __future__ import annotations
@@ -21,7 +27,7 @@ BLOCK = 16
 class Segment:
     ids: list[int]
     parent: Segment | None = None
-    pictured: Prompt | None = None  # the prompt that ends here, if it has images; all of them lie in this segment
+    image_prompt: Prompt | None = None  # the prompt that ends here, if it has images; all of them lie in this segment
     start: int = field(init=False)  # how many tokens come before it
     shift: int = 0  # the next token's position minus its place, since Qwen's images take fewer positions than tokens
     # Only the built-in engine fills these, by layer, so that a later pass can continue the segment.
@@ -54,13 +60,13 @@ def blocks(prompt: Prompt, image_token: int | None) -> list[tuple[int, ...]]:
 
 
 def of_prompts(prompts: Sequence[Prompt], image_token: int | None, known: Segment | None = None) -> list[Segment]:
-    """The last segment of each prompt. A beginning that several have in common is one segment above them.
+    """The last segment of each prompt. A prefix that several have in common is one segment above them.
 
-    `known` is such a beginning from an earlier call. The prompts that begin with it continue it.
+    `known` is such a prefix from an earlier call. The prompts that begin with it continue it.
     """
-    numbers: dict[tuple[int, tuple[int, ...]], int] = {}  # a number for each different beginning
+    numbers: dict[tuple[int, tuple[int, ...]], int] = {}  # a number for each different prefix
     roots = [known if known and _continues(prompt, known, image_token) else None for prompt in prompts]
-    routes = []
+    routes = []  # of each prompt, the number of its prefix after each block: a path in a trie
     for prompt, root in zip(prompts, roots, strict=True):
         route = [-2 if root else -1]
         for block in blocks(prompt, image_token)[root.end // BLOCK if root else 0 :]:

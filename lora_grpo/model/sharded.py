@@ -1,6 +1,7 @@
 """The policy: the sharded model, and the state of its adapter.
 
---offload_base: the blocks' frozen weights wait in host memory while an engine has the GPU.
+There is one model in the trainer. The reference policy, and an older version that sampled a reply, are the same base
+under another adapter, so `Policy.using` copies that adapter in for a while. Each rank copies only its own shards.
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,10 @@ from lora_grpo.model.loading import Base
 
 
 class CpuOffload:
-    """They never change, so the host's copy is made once. It begins with the weights away."""
+    """--offload_base: the blocks' frozen weights wait in host memory while an engine has the GPU.
+
+    They never change, so the host's copy is made once. It begins with the weights away.
+    """
 
     def __init__(self, blocks: nn.ModuleList) -> None:
         frozen = [w for w in blocks.parameters() if not (w.requires_grad or isinstance(w, DTensor))]
@@ -37,6 +41,7 @@ class CpuOffload:
             ranks.free_gpu_cache()
 
     def come_back(self) -> None:
+        """Keep the weights on the device until the next `leave`."""
         if self._hooks:
             while self._hooks:
                 self._hooks.pop().remove()
@@ -53,6 +58,8 @@ class CpuOffload:
 
 @dataclass
 class Policy:
+    """`policy.load_policy` builds it."""
+
     base: Base
     model: Any  # the transformers model, with PEFT's layers in it
     blocks: Any  # its transformer layers
@@ -69,11 +76,11 @@ class Policy:
         return adapters.layers(self.adapter)
 
     def snapshot(self) -> Adapter:
-        return {name: half.detach().clone() for name, half in self.adapter.items()}
+        return adapters.copied(self.adapter)
 
     def switched_off(self) -> Adapter:
         """The adapter with zeros for B."""
-        return {name: half if adapters.is_a(name) else half.zero_() for name, half in self.snapshot().items()}
+        return {name: matrix if adapters.is_a(name) else matrix.zero_() for name, matrix in self.snapshot().items()}
 
     def bare(self) -> Adapter:
         """The adapter under which the model is the base."""
@@ -81,12 +88,13 @@ class Policy:
 
     def sharded(self, adapter: Adapter) -> Adapter:
         """Whole tensors, which every rank has, cut as the adapter's own of the same names are."""
-        return {name: _cut_like(half, self.adapter[name]) for name, half in adapter.items()}
+        return {name: _cut_like(matrix, self.adapter[name]) for name, matrix in adapter.items()}
 
     @torch.no_grad()
     def load(self, adapter: Adapter) -> None:
-        for name, half in self.adapter.items():
-            _shard_of(half).copy_(_shard_of(adapter[name]))
+        """Copy in the values of an adapter that is sharded as this one is."""
+        for name, matrix in self.adapter.items():
+            _shard_of(matrix).copy_(_shard_of(adapter[name]))
 
     @contextmanager
     def using(self, adapter: Adapter) -> Iterator[None]:

@@ -97,7 +97,12 @@ def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device,
     policy = base.weights()
     lora.inject(policy, lora.Settings(rank=4))
     patches.for_training(
-        policy, lora.blocks(policy), lora.layers(policy), lora.experts(policy), patches.NO_MEMORY_OPTIONS
+        policy,
+        lora.blocks(policy),
+        lora.layers(policy),
+        lora.experts(policy),
+        base.experts_hook,
+        patches.NO_MEMORY_OPTIONS,
     )
     prefix_sharing.share(policy)
     calls = []

@@ -1,7 +1,8 @@
 """Images: from bytes to the token count, the pixels and the features that a model reads.
 
-Both engines and the trainer see an image through `Images.open`, so they cannot disagree about
-its size or colours. The frozen vision tower runs in `Images.features` and nowhere else.
+Both engines and the trainer see an image through `Vision.open`, so they cannot disagree about its size or colours.
+The vision tower is frozen, so it runs once for a prompt, in `Vision._features_of` and nowhere else. A pass then goes
+through the language model alone, with those features in place of the image tokens' embeddings.
 """
 
 import io
@@ -12,11 +13,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import transformers
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from lora_grpo.addons.vision import pictures
-from lora_grpo.errors import RunError
+from lora_grpo.errors import RunError, notice
+from lora_grpo.model.segments import Segment
+from lora_grpo.model.tree import Tree
 from lora_grpo.records import Source, image_bytes
 
 _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -26,8 +30,18 @@ _FRAME_TOKENS = {"Gemma3Processor": 4, "Gemma4Processor": 2}
 _EXIF_ORIENTATION = 0x0112
 
 
+def load_vision(name: str, config: Any, max_pixels: int | None) -> "Vision | None":
+    """The hook for a model that has a vision tower; None, and a notice, if its family is not one of ours."""
+    if config.model_type not in FAMILIES:
+        notice(f"{name} is trained on text alone: images are supported for {', '.join(FAMILIES)}.")
+        return None
+    return Vision(transformers.AutoProcessor.from_pretrained(name), max_pixels)
+
+
 @dataclass
 class Features:
+    """What the images of one prompt change in a pass."""
+
     slots: Tensor  # [prompt], true where an image token stands
     embeds: Tensor  # [slots, hidden]
     deep: list[Tensor]  # the same shape, for each of Qwen3-VL's first layers
@@ -37,7 +51,7 @@ class Features:
 
 
 class Vision:
-    """A vision model's processor, and the features of the prompts that are in use."""
+    """See `hooks.Images`. It holds the processor, and the features of the prompts that are in use."""
 
     def __init__(self, processor: Any, max_pixels: int | None = None) -> None:
         self.processor, self._max_pixels = processor, max_pixels
@@ -95,8 +109,23 @@ class Vision:
         images = [[self.open(source) for source in sources]]
         return self.processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
 
+    def embed(self, model: Any, tree: Tree, ids: Tensor) -> tuple[dict[str, Any], dict[Segment, Tensor]]:
+        """It also tells the tree which image tokens see ahead. A prompt's images all lie in its last segment."""
+        found = {one: self._features_of(model, one.image_prompt) for one in tree.segments if one.image_prompt}
+        slots = torch.zeros_like(ids, dtype=torch.bool)  # only those of prompts: a reply may well sample an image token
+        positions = {}
+        for segment, features in found.items():
+            first = tree.first[segment]
+            slots[0, first : first + len(segment.ids)] = features.slots[segment.start :]
+            if features.positions is not None:
+                positions[segment] = features.positions[:, segment.start :]
+            if features.last_seen is not None:
+                tree.sees_ahead[segment] = features.last_seen[segment.start :]
+                tree.ahead_only_in_windows = features.ahead_only_in_windows
+        return _decoder_inputs(model, ids, slots, list(found.values())), positions
+
     @torch.no_grad()
-    def features(self, model: Any, prompt: Any) -> Features:
+    def _features_of(self, model: Any, prompt: Any) -> Features:
         """The tower's output, kept for as long as the prompt lives: once for engine and trainer together."""
         if prompt not in self._features:
             inputs = self.inputs(prompt.text, prompt.images).to(model.get_input_embeddings().weight.device)
@@ -108,7 +137,21 @@ class Vision:
         return self._features[prompt]
 
 
+def _decoder_inputs(model: Any, ids: Tensor, slots: Tensor, prompts: list[Features]) -> dict[str, Any]:
+    """What the whole model would hand its language model, where `slots` marks the image tokens of these prompts."""
+    decoder = model.get_decoder()
+    ids = ids.masked_fill(slots, getattr(decoder.config, "pad_token_id", None) or 0)
+    embeds = torch.cat([features.embeds for features in prompts])
+    given = {"inputs_embeds": model.get_input_embeddings()(ids).masked_scatter(slots[..., None], embeds)}
+    if deep := [torch.cat(layer) for layer in zip(*(features.deep for features in prompts), strict=True)]:
+        given |= {"visual_pos_masks": slots, "deepstack_visual_embeds": deep}  # Qwen3-VL
+    if getattr(decoder, "hidden_size_per_layer_input", 0):
+        given["per_layer_inputs"] = decoder.get_per_layer_inputs(ids, None)  # Gemma 4
+    return given
+
+
 def _tower(model: Any, inputs: Any) -> Features:
+    """Run the vision tower on the processor's output for one prompt."""
     ids, pixels, core, family = inputs["input_ids"], inputs["pixel_values"], model.model, model.config.model_type
     slots = ids == model.config.image_token_id
     layout = [inputs[key] for key in ("image_grid_thw", "pixel_attention_mask", "image_position_ids") if key in inputs]

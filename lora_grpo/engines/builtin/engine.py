@@ -36,7 +36,7 @@ class BuiltinEngine:
     ) -> None:
         """`linear` and `experts` name those layers of the model's blocks. With `may_copy`, it joins and packs them."""
         self.exact, self._model = base.dtype == torch.float32, base.skeleton()
-        self._overlay = patches.for_sampling(self._model, experts)
+        self._overlay = patches.for_sampling(self._model, experts, base.experts_hook)
         self._worker = ThreadPoolExecutor(1) if background else None
         self._live: tuple[Adapter, float] | None = None  # for the next requests, if it is not being served yet
         self._load_error: Exception | None = None  # after one, the weights are no version's

@@ -7,13 +7,13 @@ so whoever frees or replaces a tensor that a step reads must drop the step.
 import warnings
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 
 from lora_grpo.engines.builtin.step import Step
 from lora_grpo.errors import first_line, notice
+from lora_grpo.model.patches import swapped
 
 _TOLERANCE = 1e-3  # a replay launches the very kernels of the plain step
 
@@ -83,7 +83,8 @@ class Graphs:
 def _waits_for_device(step: Step) -> bool:
     """Run the step, and say whether the host had to wait in it."""
     mode = torch.cuda.get_sync_debug_mode()
-    as_in_a_capture = patch("torch.cuda.is_current_stream_capturing", lambda: True)  # transformers then reads no mask
+    # Outside a capture, transformers reads a mask back to the host, which would count against the step.
+    as_in_a_capture = swapped(torch.cuda, "is_current_stream_capturing", lambda: True)
     with as_in_a_capture, warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
