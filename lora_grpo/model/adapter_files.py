@@ -1,8 +1,14 @@
-"""Adapters that others have saved: a PEFT folder, a Hub name or a bare weights file."""
+"""Adapters that others have saved: a PEFT folder, a Hub name or a bare weights file.
+
+PEFT's own loader only warns of a tensor that finds no layer, and a run would then start from something else than was
+asked for. Here `_read` gives the tensors under this model's names, and each use refuses what does not fit it: a warm
+start must match the run's layers and rank, while a teacher may have any.
+"""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +18,7 @@ from huggingface_hub import file_exists, snapshot_download
 from safetensors.torch import load_file
 
 from lora_grpo import adapters
-from lora_grpo.adapters import Adapter, base_name, from_peft, is_expert, pair, weight_name
+from lora_grpo.adapters import Adapter, base_name, from_peft, is_expert, pair
 from lora_grpo.cli import stored
 from lora_grpo.errors import RunError, first_line, notice
 
@@ -22,8 +28,8 @@ _NARROWING = ("exclude_modules", "layers_to_transform")
 
 def flags_of(source: str) -> dict[str, Any]:
     """Its rank, alpha and targets as options, and for one of ours, what it needs. A bare file has no alpha."""
-    tensors, config = _read_adapter(source)
-    layers = [_without_infix(layer) for layer in adapters.layers(tensors)]
+    tensors, config = _read(source)
+    layers = adapters.layers(tensors)
     if not layers:
         raise RunError(f"{source} holds no LoRA layer")
     # A config may name its layers by a regular expression, or leave some out. Its short names are easier to read.
@@ -32,7 +38,7 @@ def flags_of(source: str) -> dict[str, Any]:
     if isinstance(named, list) and not is_narrowed and not any(map(is_expert, layers)):
         by_layer = [[name for name in named if f".{layer}".endswith(f".{_without_infix(name)}")] for layer in layers]
         targets = [min(names, default=layer) for layer, names in zip(layers, by_layer, strict=True)]
-    rank = config.get("r") or min(len(half) for name, half in tensors.items() if adapters.is_a(name))
+    rank = config.get("r") or min(len(matrix) for name, matrix in tensors.items() if adapters.is_a(name))
     flags = {"lora_rank": rank, "target_modules": tuple(dict.fromkeys(targets))}
     flags |= {name: value for name, value in stored.needs(located(source)).items() if value}
     return flags | ({"lora_alpha": _scale(config | {"r": rank}) * rank} if "lora_alpha" in config else {})
@@ -55,13 +61,12 @@ def check_base(source: str, flag: str, base: str, fingerprint: dict[str, str], l
 
 
 def warm_start(own: Adapter, rank: int, scale: float, source: str) -> None:
-    """Load one into a model's `own` parameters."""
-    tensors, config = _read_adapter(source)
-    tensors = {_without_infix(key): tensor for key, tensor in tensors.items()}
-    wanted = {_without_infix(key): weight for key, weight in own.items()}
+    """Load one into a model's `own` parameters, so that the model computes what it did under that adapter."""
+    tensors, config = _read(source, adapters.layers(own))
+    wanted = own
     if lacking := wanted.keys() - tensors:
         # The file may be from a run in which `all-linear` left the experts out. They then start from zero.
-        if not all(is_expert(key.rpartition(".lora_")[0]) for key in lacking):
+        if not all(is_expert(_layer_of(key)) for key in lacking):
             raise RunError(f"{source} lacks {min(lacking)} ({len(lacking)} in all): --target_modules must match it")
         wanted = {key: weight for key, weight in wanted.items() if key not in lacking}
     if extra := tensors.keys() - wanted:
@@ -92,21 +97,21 @@ def is_adapter(source: str) -> bool:
 
 def read(source: str, model: Any, blocks: Any) -> tuple[Adapter, float]:
     """A PEFT folder or Hub name as an adapter of any rank on the blocks of `model`, and its scale."""
-    tensors, config = _read_adapter(source)
     inside = set(blocks.parameters())
-    shapes = {base_name(name): weight.shape for name, weight in model.named_parameters() if weight in inside}
-    names = {_without_infix(name): name.removesuffix(".weight") for name in shapes}
-    adapter = {}
-    for key, half in tensors.items():
-        theirs, _, rest = key.partition(".lora_")
-        if (layer := names.get(_without_infix(weight_name(theirs)))) is None:
-            raise RunError(f"{source} adapts {theirs}, which is no layer in the blocks of --pretrain")
-        adapter[f"{layer}.lora_{rest}"] = half
+    weights = ((base_name(name), weight) for name, weight in model.named_parameters() if weight in inside)
+    shapes = {name.removesuffix(".weight"): weight.shape for name, weight in weights}
+    adapter, config = _read(source, shapes)
+    if unknown := [_layer_of(key) for key in adapter if _layer_of(key) not in shapes]:
+        raise RunError(f"{source} adapts {unknown[0]}, which is no layer in the blocks of --pretrain")
     for layer in adapters.layers(adapter):
-        (a, b), shape = pair(adapter, layer), shapes[weight_name(layer)]
-        if sorted((len(b), a.shape[1])) != sorted(shape[-2:]):
+        a, b = pair(adapter, layer)
+        if sorted((len(b), a.shape[1])) != sorted(shapes[layer][-2:]):
             raise RunError(f"{source} is for another model than --pretrain: its {layer} has another shape")
     return adapter, _scale(config)
+
+
+def _layer_of(key: str) -> str:
+    return key.partition(".lora_")[0]
 
 
 def _scale(config: dict[str, Any]) -> float:
@@ -124,7 +129,8 @@ def located(source: str) -> Path:
     return Path(snapshot_download(source, allow_patterns=["adapter_*", stored.STATE, "*.jinja"]))
 
 
-def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
+def _read(source: str, layers: Iterable[str] = ()) -> tuple[Adapter, dict[str, Any]]:
+    """Its tensors, and PEFT's config, which a bare file lacks. Those for a model's `layers` get that model's names."""
     try:
         path = located(source)
         if path.is_dir():
@@ -146,4 +152,9 @@ def _read_adapter(source: str) -> tuple[Adapter, dict[str, Any]]:
         raise RunError(f"{source} has a rank or a scale for each layer, and one for all is supported. {merge}")
     if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
         raise RunError(f"{source} needs a rewritten base. {merge}")
-    return adapter, config
+    names = {_without_infix(layer): layer for layer in layers}
+    renamed = {}
+    for key, matrix in adapter.items():
+        layer, mark, rest = _without_infix(key).partition(".lora_")
+        renamed[names.get(layer, layer) + mark + rest] = matrix
+    return renamed, config
