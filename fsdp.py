@@ -1,4 +1,4 @@
-"""FSDP2 for a model with a LoRA adapter: sharding it, and the few things that code needs to know of shards.
+"""FSDP2 for a model with a LoRA adapter: sharding it, and the little that other code needs to know of shards.
 
 Rank 0 alone has read the weights, and hands them out a layer at a time. The embeddings, the head and
 the vision tower stay whole on every rank: they are frozen, FSDP2 would keep the first two gathered
@@ -44,6 +44,7 @@ def shard(model: Any, blocks: nn.ModuleList, dtype: torch.dtype, device: torch.d
 
 
 def _receive(weights: Iterable[nn.Parameter], frozen_dtype: torch.dtype, device: torch.device) -> None:
+    """Give every rank the values of rank 0, on its device. The adapter is in fp32."""
     for weight in weights:
         dtype = torch.float32 if weight.requires_grad else frozen_dtype
         if not weight.is_floating_point():  # packed in 4 bits

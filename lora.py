@@ -35,6 +35,8 @@ class LoraError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
+    """What the LoRA flags say. It is checked as it is made, so a mistake needs no model to be found."""
+
     rank: int = 64
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
@@ -146,6 +148,7 @@ def _all_linear(modules: dict[str, nn.Module], possible: list[str], settings: Se
 
 
 def _named(pattern: str, possible: list[str]) -> list[str]:
+    """The layers that one word of --target_modules names."""
     if _is_expert(f".{pattern}"):  # a block's experts are adapted in both matrices or in neither
         pattern = pattern.rpartition(".")[0]
     return [pattern] if pattern in possible else [name for name in possible if _matches(pattern, name)]
@@ -167,6 +170,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def peft_config(settings: Settings, names: Sequence[str]) -> Any:
+    """PEFT's config for the layers that `targets` gave. It adapts experts as parameters, not as modules."""
     alpha = settings.alpha or 2 * settings.rank
     extras = {
         "eva": {"eva_config": peft.EvaConfig(rho=1.0)},  # one rank for all layers, which SGLang needs
@@ -214,6 +218,7 @@ def inject(
         config = peft_config(Settings(settings.rank, settings.alpha, settings.dropout), names)
     elif settings.calibrates and not calibration:
         raise LoraError(f"{settings.init} needs calibration batches")
+    # A residual init takes its first adapter out of these weights.
     original = {name: model.get_submodule(name).weight.detach().clone() for name in names if settings.is_residual_init}
 
     def run(module: Any, *batches: Tensor) -> None:
@@ -236,7 +241,7 @@ def inject(
     adapter = parameters(wrapped)
     for name, weight in adapter.items():
         weight.data = (weight.data if start is None else start[name].to(weight.device, copy=True)).float().contiguous()
-    with torch.no_grad():  # PEFT has carved already; doing it here gives a fresh and a resumed run the same bits
+    with torch.no_grad():  # PEFT has subtracted BA already; doing it here gives a fresh and a resumed run the same bits
         for name, weight in original.items():
             a, b = adapter[f"{name}.lora_A.weight"], adapter[f"{name}.lora_B.weight"]
             model.get_submodule(name).base_layer.weight.copy_(weight.float().addmm(b, a, alpha=-settings.scale))
@@ -256,9 +261,9 @@ def layers(model: nn.Module) -> dict[str, Any]:
 def parameters(model: nn.Module) -> dict[str, Tensor]:
     """The adapter's own parameters, not copies."""
     return {
-        f"{name}.{half}.weight": getattr(layer, half)["default"].weight
+        f"{name}.{matrix}.weight": getattr(layer, matrix)["default"].weight
         for name, layer in layers(model).items()
-        for half in ("lora_A", "lora_B")
+        for matrix in ("lora_A", "lora_B")
     }
 
 
@@ -269,6 +274,7 @@ def count(model: nn.Module) -> int:
 
 
 def summary(model: Any) -> str:
+    """Two lines on a PEFT model: what is adapted, and how many parameters that takes."""
     config, names = model.peft_config["default"], layers(model)
     kinds = ", ".join(dict.fromkeys(".".join(name.split(".")[-2 if _is_expert(name) else -1 :]) for name in names))
     total, own = count(model), sum(weight.numel() for weight in parameters(model).values())

@@ -20,7 +20,7 @@ class Rule:
     window: int | None = None  # a token sees this many, itself included
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
-    sees: Callable[..., Tensor] | None = None  # the model's own (batch, head, query, key) -> bool, for the proof
+    sees: Callable[..., Tensor] | None = None  # the model's own (batch, head, query, key) -> bool, to be checked
 
 
 def masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rule: Rule) -> Tensor:
@@ -47,6 +47,7 @@ def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, prod
 
 
 def _spelled_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+    """For a soft cap, which no fused kernel of torch's has."""
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     return weights(scores(products(query, key), mask, rule), rule, (-1, 1, 1)).to(value.dtype) @ value
 
@@ -62,6 +63,7 @@ def products(query: Tensor, key: Tensor) -> Tensor:
 
 
 def scores(products: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+    """Scaled, capped if the rule says so, and with the mask added."""
     if rule.cap:
         return mask.add(torch.tanh(products * (rule.scale / rule.cap)), alpha=rule.cap)
     return mask.add(products, alpha=rule.scale)

@@ -1,4 +1,8 @@
-"""From hidden states to log-probs, a slice of the vocabulary at a time: logits are never held whole."""
+"""From hidden states to log-probs, a slice of the vocabulary at a time: logits are never held whole.
+
+For 16,000 tokens and Qwen's vocabulary they would take 10 GB in fp32, and as much again for their gradient. A running
+softmax, as in FlashAttention, needs only one slice at a time.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +30,7 @@ class Head:
 
     @classmethod
     def of(cls, model: Any) -> "Head":
-        """What the config announces. The proof compares that with what the model does."""
+        """What the config announces. The equivalence check compares that with what the model does."""
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))

@@ -1,9 +1,8 @@
-"""The trainer's two ways through a model, and the choice between them.
+"""The trainer's two ways through a model, and the `Pass` that goes through them.
 
-Each gives the log-prob and the entropy at every token that the policy wrote, reply after reply. Both have their
-gradient, and an entropy that is not asked for is NaN. The planner and the trainer are handed a path, and ask no more.
-
-A pass: replies that go through the model together, with their per-token values as tensors.
+The shared path computes each prefix once, and the plain path is the fallback for a model that cannot. Each gives the
+log-prob and the entropy at every token that the policy wrote, reply after reply. Both have their gradient, and an
+entropy that is not asked for is NaN. The planner and the trainer are handed a path, and ask no more.
 """
 
 from collections.abc import Iterable, Sequence
@@ -99,7 +98,7 @@ def _end_to_end(parts: Iterable[Sequence[Any]], dtype: torch.dtype = torch.float
 class SharedPath:
     """Every token is computed once, however many replies or prompts it stands before.
 
-    A pass is one sequence, `[common beginning | prompt | reply 1 | ... | reply n | next prompt | ...]`, with no
+    A pass is one sequence, `[common prefix | prompt | reply 1 | ... | reply n | next prompt | ...]`, with no
     padding. The model is transformers' own; only the layers in which tokens meet are told who continues whom.
     """
 
@@ -172,9 +171,8 @@ Path = SharedPath | PlainPath
 
 def choose(model: Any, blocks: Any, base: Base) -> None:
     """Try the shared path on rank 0, which has the weights, and set every rank's model up for what it finds."""
-    base.fallback_reason = ranks.gather(
-        equivalence.why_not(model, blocks, ranks.device()) if ranks.rank() == 0 else ""
-    )[0]
+    reason = equivalence.why_not(model, blocks, ranks.device()) if ranks.rank() == 0 else ""
+    base.fallback_reason = ranks.gather(reason)[0]
     if base.fallback_reason:
         notice(f"{base.name} takes the plain path, which shares no prompt: {base.fallback_reason}.")
     else:
@@ -182,6 +180,7 @@ def choose(model: Any, blocks: Any, base: Base) -> None:
 
 
 def of(base: Base) -> Path:
+    """The path that `choose` found for this model."""
     return PlainPath(base) if base.fallback_reason else SharedPath(base)
 
 

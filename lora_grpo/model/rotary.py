@@ -1,6 +1,6 @@
 """The attention of Llama and its like, with rotary positions in three operations each way in place of five and nine.
 
-Only a tree is read in this way. Any other pass is transformers' own, so the start-up proof compares the two.
+Only a tree is read in this way. Any other pass is transformers' own, so the equivalence check compares the two.
 """
 
 from collections.abc import Callable

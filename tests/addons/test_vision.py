@@ -13,7 +13,7 @@ from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, rep
 from lora import LoraError
 from lora_grpo.addons.vision.images import Vision as Images
 from lora_grpo.data.chat import Chat
-from lora_grpo.engines.builtin import draw
+from lora_grpo.engines.builtin import sampler
 from lora_grpo.errors import RunError
 from options import Options
 
@@ -45,14 +45,14 @@ def processor_output(model, folder):
     [pytest.param(name, marks=() if name == "qwen2_5_vl" else pytest.mark.slow) for name in tiny.VISION_FAMILIES],
 )
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, monkeypatch):
-    real, token = draw.tokens, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
+    real, token = sampler.tokens, tiny.SMOL_IMAGE if family == "smolvlm" else tiny.IMAGE
 
     def first_row_samples_an_image_token(logits, noise, temperature, top_p):
         tokens, logp = real(logits, noise, temperature, top_p)
         tokens[0], logp[0] = token, (logits[0] / temperature).log_softmax(-1)[token]
         return tokens, logp
 
-    monkeypatch.setattr(draw, "tokens", first_row_samples_an_image_token)
+    monkeypatch.setattr(sampler, "tokens", first_row_samples_an_image_token)
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {picture_task(tmp_path)}")
     assert_plain_gradient(model(family), out, processor_output(model(family), tmp_path))
     assert any(token in reply["response_ids"][:-1] for reply in replies(out, 1))

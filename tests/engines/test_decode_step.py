@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from worlds import THREE_TURNS, assert_plain_episodes
 
-from lora_grpo.engines.builtin import draw, kv_cache, sampler
+from lora_grpo.engines.builtin import engine as builtin
+from lora_grpo.engines.builtin import kv_cache, sampler
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.scheduler import Row
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
@@ -87,8 +88,8 @@ def captures(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: True)
     monkeypatch.setattr(kv_cache, "_LEAST_GPU_WIDTH", 8)
-    monkeypatch.setattr(draw, "noise", draw._hashed)
-    monkeypatch.setattr(sampler, "_room_to_keep", lambda device: 2**30)
+    monkeypatch.setattr(sampler, "noise", sampler._hashed)
+    monkeypatch.setattr(builtin, "_room_to_keep", lambda device: 2**30)
     return counts
 
 
@@ -112,7 +113,9 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
     base, engine = engine_of(model(family), dtype="bf16", **more)
     sampling = Sampling(3, 40, 0.7, 0.9)
     requests = [Request(prompt(number), number) for number in (1, 2)]
-    rows = [Row(one, draw.RequestRng(0, 0), None, Turn(one.prompt, Reply([], [], False), 40)) for one in requests * 3]
+    rows = [
+        Row(one, sampler.RequestRng(0, 0), None, Turn(one.prompt, Reply([], [], False), 40)) for one in requests * 3
+    ]
     adapter = checks.random_adapter(base, 8, 0)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():  # reading a value back would raise
         moved(engine._model, CUDA)
@@ -123,7 +126,7 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
         for row in rows:
             row.turn.reply.ids += [7]
         for going in (rows, rows[1:]):
-            noise = draw.noise([row.dice for row in going], 2, batch.noise_width, CUDA)
+            noise = sampler.noise([row.dice for row in going], 2, batch.noise_width, CUDA)
             tokens, logps = batch.steps(going, noise, sampling)
             for row in going:
                 row.turn.reply.ids += [7] * 20
@@ -178,7 +181,7 @@ def test_check_gpu_compares_graphs_with_the_plain_step(tmp_path, captures, capsy
 @pytest.mark.parametrize("family", slow_but(["llama"], ["llama", "qwen3_5"]))
 def test_episodes_come_back_past_tokens_that_were_thrown_away(model, tmp_path, captures, monkeypatch, family):
     sizes, steps = [], SharedBatch.steps
-    monkeypatch.setattr(sampler, "_GPU_ROWS", 8)  # of 12 episodes
+    monkeypatch.setattr(builtin, "_GPU_ROWS", 8)  # of 12 episodes
     monkeypatch.setattr(SharedBatch, "steps", lambda *given: sizes.append(len(given[1])) or steps(*given))
     assert_plain_episodes(model(family), run(model(family), tmp_path, f"{ONE_GRADIENT} {THREE_TURNS}"))
     assert sum(captures) > 10 and max(sizes) <= 8
@@ -188,7 +191,7 @@ def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     more += f" --stop {' '.join(STOPS)}"
     ahead = replies(run(llama, tmp_path / "ahead", more), 1)
-    monkeypatch.setattr(sampler, "_GPU_ROWS", 6)
+    monkeypatch.setattr(builtin, "_GPU_ROWS", 6)
     refilled = replies(run(llama, tmp_path / "refilled", more), 1)
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: False)
     single = replies(run(llama, tmp_path / "single", more), 1)
@@ -219,14 +222,14 @@ def test_the_engine_goes_on_without_graphs_and_says_why(llama, captures, monkeyp
 @pytest.mark.parametrize(("prompts", "n", "agent"), [(128, 1, 0), (9, 4, 0), (6, 2, 200)])
 def test_a_gpus_kv_cache_stays_within_its_budget_with_all_its_padding(llama, monkeypatch, prompts, n, agent):
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: True)
-    monkeypatch.setattr(sampler, "_LOGIT_BYTES", 0)
+    monkeypatch.setattr(builtin, "_LOGIT_BYTES", 0)
     a_token, held, arrange = 2 * 2 * 2 * 16 * 4, [], SharedBatch._arrange
 
     def noted(batch, rows, *more):
         arrange(batch, rows, *more)
         stored = [
-            *batch.own._memory.values(),
-            *(x for shelf in batch._shelves for xs in shelf._memory.values() for x in xs),
+            *batch.cache._memory.values(),
+            *(x for cache in batch._prefix_caches for xs in cache._memory.values() for x in xs),
         ]
         held.append((sum(x.nbytes for x in stored), len(rows)))
 

@@ -6,18 +6,19 @@ import transformers
 from gpu_checks import tiny
 from support import plain_model, replies, run, worst_gap
 
-from lora_grpo.engines.builtin import draw, sampler
+from lora_grpo.engines.builtin import engine as builtin
+from lora_grpo.engines.builtin import sampler
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
 
 
 @pytest.mark.parametrize(("top_p", "wanted"), [(1.0, [0.5, 0.3, 0.15, 0.05]), (0.7, [0.625, 0.375, 0, 0])])
-@pytest.mark.parametrize("make", [draw.noise, draw._hashed])
+@pytest.mark.parametrize("make", [sampler.noise, sampler._hashed])
 def test_draws_follow_the_distribution_and_report_it_before_the_cut(make, top_p, wanted):
     places, p = [700, 3, 4, 299], torch.tensor([0.5, 0.3, 0.15, 0.05])
     logits = torch.full((8000, 701), -torch.inf)
     logits[:, places] = 0.6 * p.log()
-    noise = make([draw.RequestRng(0, row) for row in range(8000)], 1, 3 + 256, torch.device("cpu"))
-    tokens, logp = draw.tokens(logits, noise[0], 0.6, top_p)
+    noise = make([sampler.RequestRng(0, row) for row in range(8000)], 1, 3 + 256, torch.device("cpu"))
+    tokens, logp = sampler.tokens(logits, noise[0], 0.6, top_p)
     assert [(tokens == place).float().mean().item() for place in places] == pytest.approx(wanted, abs=0.02)
     assert logp.exp().tolist() == pytest.approx([p[places.index(token)].item() for token in tokens], rel=1e-5)
 
@@ -27,7 +28,7 @@ def test_the_nucleus_is_that_of_a_full_sort_for_peaked_and_flat_rows(top_p):
     noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     p = (noise * torch.tensor([0.1, 2, 4, 9])[:, None]).softmax(-1)
     ordered = p.sort(descending=True).values
-    assert (p >= draw._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(
+    assert (p >= sampler._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(
         1
     ).tolist()
 
@@ -51,7 +52,7 @@ def test_waiting_prompts_refill_the_batch_and_change_no_reply(model, family, tmp
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     together = replies(run(model(family), tmp_path / "together", more), 1)
     read, running = SharedBatch.read, []
-    monkeypatch.setattr(sampler, "_CPU_ROWS", 6)
+    monkeypatch.setattr(builtin, "_CPU_ROWS", 6)
     monkeypatch.setattr(SharedBatch, "read", lambda batch, *new: running.append(len(batch._held)) or read(batch, *new))
     refilled = replies(run(model(family), tmp_path / "refilled", more), 1)
     assert max(running) > 0 and [r["response_ids"] for r in refilled] == [r["response_ids"] for r in together]

@@ -1,6 +1,6 @@
 """The blocks of Llama and its like in a third of the launches. Other families keep transformers' own.
 
-Layers that read the same input are one product, and so are their adapters' halves. Queries and keys turn
+Layers that read the same input are one product, and so are their adapters' A and B. Queries and keys turn
 together, and a residual is added by the product before it.
 """
 
@@ -32,7 +32,7 @@ class Product:
         self.widths = [layer.out_features for layer in layers.values()]
         self._weight: Tensor | None = None  # of all layers, if a copy is allowed: packed, or else [in, out]
         self._bias: Tensor | None = None
-        self._halves: tuple[Tensor, Tensor] | None = None  # [in, ranks] and [ranks, out], with the scale
+        self._lora: tuple[Tensor, Tensor] | None = None  # A as [in, ranks], and B as [ranks, out]
 
     def is_complete(self) -> bool:
         return not any(weight.is_meta for layer in self.layers.values() for weight in layer.parameters())
@@ -58,18 +58,18 @@ class Product:
             self._weight = None
 
     def take(self, adapter: Adapter, scale: float) -> None:
-        """Move these layers' halves out of `adapter`. From the second time on they go into the same tensors."""
+        """Move these layers' A and B out of `adapter`. From the second time on they go into the same tensors."""
         ours = {name: adapters.pair(adapter, name) for name in self.layers if f"{name}.lora_A.weight" in adapter}
         if not ours:
             return
         a = torch.cat([a for a, _ in ours.values()])
         widths = zip(self.layers, self.widths, strict=True)
         b = torch.block_diag(*(ours[name][1] if name in ours else a.new_zeros(width, 0) for name, width in widths))
-        if self._halves:
-            self._halves[0].copy_(a.T)
-            self._halves[1].copy_(b.T)
+        if self._lora:
+            self._lora[0].copy_(a.T)
+            self._lora[1].copy_(b.T)
         else:
-            self._halves = a.T, b.T
+            self._lora = a.T, b.T
         self._scale = scale
         for name in ours:
             del adapter[f"{name}.lora_A.weight"], adapter[f"{name}.lora_B.weight"]
@@ -82,8 +82,8 @@ class Product:
             parts = [layer.times(x) for layer in self.layers.values()]
             output = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
             output = output if onto is None else onto.add_(output)
-        if self._halves:
-            output.addmm_(torch.mm(x, self._halves[0]), self._halves[1], alpha=self._scale)
+        if self._lora:
+            output.addmm_(torch.mm(x, self._lora[0]), self._lora[1], alpha=self._scale)
         return output
 
 
@@ -97,7 +97,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None)
     return (onto if bias is None else onto.add_(bias)).addmm_(x, weight)
 
 
-class _Rotation:
+class _SharedRotary:
     """Rotary positions, as what each half of a head adds to both halves. All blocks of a pass share the factors."""
 
     def __init__(self) -> None:
@@ -116,7 +116,9 @@ class _Rotation:
 
 
 class Block:
-    def __init__(self, block: Any, name: str, rotation: _Rotation) -> None:
+    """The forward of one decoder layer, on a tree or a decode step. It may overwrite its input."""
+
+    def __init__(self, block: Any, name: str, rotation: _SharedRotary) -> None:
         def product(owner: str, *layers: str) -> Product:
             return Product({f"{name}.{owner}.{one}": block.get_submodule(f"{owner}.{one}") for one in layers})
 
@@ -163,7 +165,7 @@ def _normed(x: Tensor, norm: Any) -> Tensor:
 
 def fuse(model: Any) -> list[Product]:
     """Replace the forward of the blocks that are known, in a model that reads a tree."""
-    rotation, products = _Rotation(), []
+    rotation, products = _SharedRotary(), []
     for name, module in model.named_modules():
         if type(module).__name__ in FUSED.split():
             module.forward = block = Block(module, name, rotation)

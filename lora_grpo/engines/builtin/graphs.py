@@ -19,6 +19,8 @@ _TOLERANCE = 1e-3  # a replay launches the very kernels of the plain step
 
 
 class Graphs:
+    """It runs steps. The first replay is checked against the plain step, and any failure turns graphs off."""
+
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.proved, self._has_looked = enabled, False, False
         self._replays: WeakKeyDictionary[Step, Callable[[], None]] = WeakKeyDictionary()

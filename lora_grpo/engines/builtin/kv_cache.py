@@ -1,5 +1,8 @@
 """Where a decode step finds its keys and values: each row's own tokens, and the prompts that rows share.
 
+There is no page table and no custom kernel. A row's tokens lie in its slot of the `KvCache`, and a prompt lies once in
+a `PrefixCache`, where one product serves all of its rows. So a group of 8 reads its prompt once a step, not 8 times.
+
 Queries, scores and outputs are [key heads, rows, queries of each head, ...]. Memory is zeroed before a step
 reads it, since what was never written could hold NaN, and no mask cancels that.
 """
@@ -30,8 +33,8 @@ def batch_size(count: int, device: torch.device) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def shelf_shape(pieces: int, width: int, device: torch.device) -> tuple[int, int]:
-    """The entries and the width of a shelf that holds so many pieces, of which the longest has `width` tokens."""
+def _prefix_cache_shape(pieces: int, width: int, device: torch.device) -> tuple[int, int]:
+    """The entries and the width that hold so many pieces, of which the longest has `width` tokens."""
     unit = _LEAST_GPU_WIDTH if few_shapes(device) else 1
     return batch_size(pieces, device) if pieces else 0, unit * math.ceil(width / unit)
 
@@ -39,9 +42,9 @@ def shelf_shape(pieces: int, width: int, device: torch.device) -> tuple[int, int
 def tokens_on_gpu(rows: int, reply: int, prompts: int, prompt: int) -> int:
     """The tokens whose keys and values a GPU allocates for so many rows and prompts, of up to these lengths.
 
-    A prompt is held as it was read, and padded on a shelf.
+    A prompt is held as it was read, and padded in a prefix cache.
     """
-    entries, width = shelf_shape(prompts, prompt, torch.device("cuda"))
+    entries, width = _prefix_cache_shape(prompts, prompt, torch.device("cuda"))
     return rows * _whole_pages(reply) + prompts * prompt + entries * width
 
 
@@ -133,25 +136,26 @@ def joined(keys: Tensor, values: Tensor) -> Tensor:
 class KvCacheReader:
     """The two products with the first `width` tokens of the first `rows` slots."""
 
-    def __init__(self, own: KvCache, rows: int, width: int) -> None:
-        self._own, self._rows = own, rows
-        self.pages, self._span = math.ceil(width / own.page), min(width, own.page)
+    def __init__(self, cache: KvCache, rows: int, width: int) -> None:
+        self._cache, self._rows = cache, rows
+        self.pages, self._span = math.ceil(width / cache.page), min(width, cache.page)
         self._bags: dict[Any, tuple[Tensor, Tensor]] = {}
         self._tables = {  # only for `_weighted_sums`
-            layer: (keys.flatten(0, -2), own.values[layer].flatten(0, -2))
-            for layer, keys in own.keys.items()
-            if not few_shapes(own.device) and keys.dtype == torch.float32
+            layer: (keys.flatten(0, -2), cache.values[layer].flatten(0, -2))
+            for layer, keys in cache.keys.items()
+            if not few_shapes(cache.device) and keys.dtype == torch.float32
         }
 
     def scores(self, layer: int, queries: Tensor) -> Tensor:
         """`queries` is [key heads, rows, queries, pages, dim], the same for each page."""
         if self._tables:
-            return self._weighted_sums(self._own.keys[layer], self._tables[layer][0], queries)
-        keys = self._own.keys[layer][: self.pages, : self._rows, ..., : self._span]
+            return self._weighted_sums(self._cache.keys[layer], self._tables[layer][0], queries)
+        keys = self._cache.keys[layer][: self.pages, : self._rows, ..., : self._span]
         return attention.products(queries.permute(3, 1, 0, 2, 4), keys.mT).permute(2, 1, 3, 0, 4).flatten(3)
 
     def mix(self, layer: int, weights: Tensor) -> Tensor:
-        values = self._own.values[layer]
+        """The rows' own values, summed with their attention weights."""
+        values = self._cache.values[layer]
         if self._tables:
             return self._weighted_sums(values, self._tables[layer][1], weights)
         by_page = weights.unflatten(-1, (self.pages, -1)).permute(3, 1, 0, 2, 4)
@@ -182,10 +186,10 @@ class PrefixCache:
 
     def has_room(self, starts: dict[Segment, int]) -> bool:
         """Whether `hold` would leave its memory where it is."""
-        return math.prod(shelf_shape(len(starts), _longest(starts), self._device)) <= self.room
+        return math.prod(_prefix_cache_shape(len(starts), _longest(starts), self._device)) <= self.room
 
     def hold(self, starts: dict[Segment, int]) -> None:
-        """These pieces and no others. Those that are here stay where they are, unless the shelf must change shape."""
+        """These pieces and no others. Those that are here stay where they are, unless the shape must change."""
         self.entry = {last: entry for last, entry in self.entry.items() if last in starts}
         width = _longest(starts)
         if not self.entry or width > self.width or not self.entries // 2 < len(starts) <= self.entries:
@@ -202,7 +206,7 @@ class PrefixCache:
         self.entry, self.stores, self.entries, self.width = {}, {}, 0, 0
         if not pieces:
             return
-        self.entries, self.width = shelf_shape(len(pieces), width, self._device)
+        self.entries, self.width = _prefix_cache_shape(len(pieces), width, self._device)
         tokens = self.entries * self.width
         if tokens > self.room:
             self._memory, self.room = {}, tokens
@@ -218,14 +222,16 @@ def _longest(starts: dict[Segment, int]) -> int:
 
 
 class PrefixCacheReader:
-    """The same two products. The rows sit on a grid of [entries, seats], and each entry is read once for its seats."""
+    """The same two products. The rows lie on a grid of [entries, rows per entry], and each entry is read once."""
 
-    def __init__(self, shelf: PrefixCache, rows: int, seats: int, in_order: bool, device: torch.device) -> None:
+    def __init__(
+        self, cache: PrefixCache, rows: int, rows_per_entry: int, in_order: bool, device: torch.device
+    ) -> None:
         """`in_order` says that each row's number is that of its cell."""
-        self.width, self._entries, self._in_order = shelf.width, shelf.entries, in_order
-        self._stores = {layer: [x.flatten(0, 1) for x in stores] for layer, stores in shelf.stores.items()}
+        self.width, self._entries, self._in_order = cache.width, cache.entries, in_order
+        self._stores = {layer: [x.flatten(0, 1) for x in stores] for layer, stores in cache.stores.items()}
         self.cells = torch.zeros(rows, dtype=torch.long, device=device)  # of each row
-        self.rows = torch.zeros(shelf.entries * seats, dtype=torch.long, device=device)  # in each cell, or any
+        self.rows = torch.zeros(cache.entries * rows_per_entry, dtype=torch.long, device=device)  # in each cell, or any
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
         return self._by_row(attention.products(self._by_entry(query), self._stores[layer][0]), query)

@@ -1,4 +1,7 @@
-"""Replies through the model's own attention and cache, for models that cannot share."""
+"""Replies through the model's own attention and cache, for models that cannot share a prefix.
+
+It is slow, and exact for any causal model: only rows of equal length are decoded together, so nothing is padded.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_grpo.engines.builtin import draw
+from lora_grpo.engines.builtin import sampler
 from lora_grpo.engines.builtin.scheduler import Row
 from lora_grpo.model import prefix_sharing
 from lora_grpo.records import Prompt, Sampling, Turn
@@ -34,39 +37,39 @@ class _Cohort:
 
 
 class PlainBatch:
-    """See `rows.Batch`. A group is a cohort. Episodes do not keep in step, so each is one of its own."""
+    """See `scheduler.Batch`. A group is a cohort. Episodes do not keep in step, so each is one of its own."""
 
     ahead = 1
 
     def __init__(self, model: Any) -> None:
-        self._model, self.device, self.noise_width = model, prefix_sharing.device(model), draw.noise_width(model)
-        self._seats: dict[Row, tuple[_Cohort, int]] = {}
+        self._model, self.device, self.noise_width = model, prefix_sharing.device(model), sampler.noise_width(model)
+        self._places: dict[Row, tuple[_Cohort, int]] = {}  # each row's cohort, and its index there
 
     def read(self, rows: Sequence[Row], to_come: Sequence[Prompt]) -> Tensor:
         alike, found = defaultdict(list), {}
         for row in rows:
-            alike[row if row.world else row.request].append(row)
+            alike[row if row.environment else row.request].append(row)
         for members in alike.values():
             ids = members[0].turn.prompt.ids + members[0].turn.reply.ids
-            if members[0] in self._seats:
-                cohort = self._seats[members[0]][0]
+            if members[0] in self._places:
+                cohort = self._places[members[0]][0]
                 for token in ids[cohort.length :]:  # one at a time, since some caches take no more once they hold any
                     logits = cohort.logits([token])
             else:
                 cohort = _Cohort(self._model, ids, len(members))
                 logits = cohort.logits()
-            for seat, row in enumerate(members):
-                self._seats[row], found[row] = (cohort, seat), logits[seat]
+            for index, row in enumerate(members):
+                self._places[row], found[row] = (cohort, index), logits[index]
         return torch.stack([found[row] for row in rows])
 
     def steps(self, rows: Sequence[Row], noise: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-        seats = [self._seats[row] for row in rows]
-        fed = {cohort: [0] * cohort.size for cohort, _ in seats}
-        for row, (cohort, seat) in zip(rows, seats, strict=True):
-            fed[cohort][seat] = row.turn.reply.ids[-1]
+        places = [self._places[row] for row in rows]
+        fed = {cohort: [0] * cohort.size for cohort, _ in places}
+        for row, (cohort, index) in zip(rows, places, strict=True):
+            fed[cohort][index] = row.turn.reply.ids[-1]
         of_cohort = {cohort: cohort.logits(tokens) for cohort, tokens in fed.items()}
-        logits = torch.stack([of_cohort[cohort][seat] for cohort, seat in seats])
-        tokens, logps = draw.tokens(logits, noise[0], sampling.temperature, sampling.top_p)
+        logits = torch.stack([of_cohort[cohort][index] for cohort, index in places])
+        tokens, logps = sampler.tokens(logits, noise[0], sampling.temperature, sampling.top_p)
         return tokens[None], logps[None]
 
     def pause(self, row: Row) -> None:
@@ -76,4 +79,4 @@ class PlainBatch:
         self.drop(row)
 
     def drop(self, row: Row) -> None:
-        self._seats.pop(row, None)
+        self._places.pop(row, None)

@@ -1,9 +1,8 @@
-"""Which replies are being decoded: they leave the batch as they end, and waiting prompts take their places.
+"""Continuous batching: replies leave the batch as they end, and waiting prompts take their places.
 
-An episode is away while its world answers, and comes back to its cache. On a GPU several steps run before the
-host looks at their tokens, and those past the end of a turn are thrown away.
-
-What the schedule and a batch share: a row is one reply or episode while it is sampled.
+A row is one reply or episode while it is sampled. An episode is away while its environment answers, and comes back to
+its cache. On a GPU several steps run before the host looks at their tokens, and those past the end of a turn are
+thrown away. The scheduler holds no keys or values: it asks a `Batch` for logits and tokens.
 """
 
 import math
@@ -16,16 +15,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lora_grpo.engines.builtin import draw
-from lora_grpo.engines.builtin.draw import RequestRng
+from lora_grpo.engines.builtin import sampler
+from lora_grpo.engines.builtin.sampler import RequestRng
 from lora_grpo.records import Environment, Prompt, Reply, Request, Sampling, Turn
 
 
 @dataclass(eq=False)
 class Row:
     request: Request
-    dice: RequestRng
-    world: Environment | None
+    rng: RequestRng
+    environment: Environment | None
     turn: Turn
     turn_start: int = 0  # in the reply's ids
 
@@ -58,7 +57,7 @@ class Batch(Protocol):
 
 
 _REFILL_STEPS = 8  # rows join no more often than this, since joining costs a pass of its own
-# Rounding depends on which rows are decoded together. Waiting this long for the worlds' answers keeps that,
+# Rounding depends on which rows are decoded together. Waiting this long for the environments keeps that,
 # and so every bit, the same from run to run. Once an answer has been slower, nothing waits again.
 _GRACE_SECONDS = 0.5
 
@@ -106,7 +105,7 @@ class Decoding:
         self._take(rows, *self._batch.steps(rows, self._noise(rows, steps), self._sampling))
 
     def _noise(self, rows: Sequence[Row], steps: int) -> Tensor:
-        return draw.noise([row.dice for row in rows], steps, self._batch.noise_width, self._batch.device)
+        return sampler.noise([row.rng for row in rows], steps, self._batch.noise_width, self._batch.device)
 
     def _take(self, rows: Sequence[Row], tokens: Tensor, logps: Tensor) -> None:
         """Give each row its tokens, [steps, rows], as far as its turn goes."""
@@ -114,12 +113,12 @@ class Decoding:
             reply, end = row.turn.reply, self._end_among(row, ids)
             reply.add_sampled(ids[:end], values[:end])
             reply.finished = end is not None
-            row.dice.used += end or len(ids)
+            row.rng.used += end or len(ids)
             if not reply.finished and row.left:
                 self._going.append(row)
-            elif row.world:
+            elif row.environment:
                 self._batch.pause(row)
-                self._away[row] = row.world.next_turn()
+                self._away[row] = row.environment.next_turn()
             else:
                 self._end(row)
 
@@ -141,7 +140,8 @@ class Decoding:
         self._ended[row.request] += 1
         if self._ended[row.request] == self._sampling.n:
             group = self._groups.pop(row.request)
-            row.request.replies.set_result([one.world.reply if one.world else one.turn.reply for one in group])
+            replies = [one.environment.reply if one.environment else one.turn.reply for one in group]
+            row.request.replies.set_result(replies)
 
     def _refill(self) -> None:
         """Episodes that have their answer join, then new prompts. Each draws its turn's first token."""
@@ -152,7 +152,7 @@ class Decoding:
         joining += self._come_back(self._wanted - len(self._going) - len(joining))
         if joining:
             logits = self._batch.read(joining, [request.prompt for request in self._waiting])
-            tokens, logps = draw.tokens(
+            tokens, logps = sampler.tokens(
                 logits, self._noise(joining, 1)[0], self._sampling.temperature, self._sampling.top_p
             )
             self._take(joining, tokens[None], logps[None])
@@ -164,15 +164,16 @@ class Decoding:
         return bool(self._waiting) and has_room
 
     def _begin(self, request: Request) -> list[Row]:
-        """The group's rows that can join at once. An episode begins away, since its world has the first word."""
+        """The group's rows that can join at once. An episode begins away: its environment has the first word."""
         sampling, group = self._sampling, self._groups.setdefault(request, [])
-        for sample, world in enumerate(request.environments or [None] * sampling.n):
+        for sample, environment in enumerate(request.environments or [None] * sampling.n):
             turn = Turn(request.prompt, Reply([], [], False), sampling.max_tokens, sampling.stop_texts)
-            group.append(Row(request, draw.RequestRng(request.seed, sample), world, turn))
-        self._away |= {row: row.world.next_turn() for row in group if row.world}
-        return [row for row in group if not row.world]
+            group.append(Row(request, RequestRng(request.seed, sample), environment, turn))
+        self._away |= {row: row.environment.next_turn() for row in group if row.environment}
+        return [row for row in group if not row.environment]
 
     def _come_back(self, most: int) -> list[Row]:
+        """Up to `most` episodes whose environment has answered with another turn. Those that it has ended leave."""
         if self._patient and self._away:
             self._patient = not wait(self._away.values(), _GRACE_SECONDS).not_done
         back: list[Row] = []
