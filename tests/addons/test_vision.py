@@ -11,10 +11,11 @@ from PIL import Image
 from support import ONE_GRADIENT, assert_plain_gradient, lines, plain_model, replies, run, write_lines
 
 from lora import LoraError
-from lora_grpo.addons.vision.images import Vision as Images
+from lora_grpo.addons.vision.images import Vision
 from lora_grpo.data.chat import Chat
 from lora_grpo.engines.builtin import sampler
 from lora_grpo.errors import RunError
+from lora_grpo.model import equivalence
 from options import Options
 
 
@@ -76,7 +77,7 @@ def test_the_tower_runs_once_an_image_however_many_passes(model, tmp_path):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
 @pytest.mark.parametrize("cap", [None, 4096, 9000, 30000])
 def test_token_counts_from_headers_are_the_processors_and_obey_the_cap(model, family, cap):
-    images = Images(transformers.AutoProcessor.from_pretrained(model(family)), cap)
+    images = Vision(transformers.AutoProcessor.from_pretrained(model(family)), cap)
     text = Chat(images.processor.tokenizer, images, Options()).render([{"role": "user", "content": "look"}], images=1)
     for size in [(30, 40), (333, 97), (95, 95), (400, 600)]:
         Image.new("RGB", size, "red").save(file := io.BytesIO(), "JPEG")
@@ -87,7 +88,7 @@ def test_token_counts_from_headers_are_the_processors_and_obey_the_cap(model, fa
 
 
 def test_transparent_grey_and_palette_images_become_rgb_on_white(model):
-    images = Images(transformers.AutoProcessor.from_pretrained(model("qwen2_5_vl")))
+    images = Vision(transformers.AutoProcessor.from_pretrained(model("qwen2_5_vl")))
     palette = Image.new("P", (8, 8))
     palette.putpalette([10, 20, 30])
     cases = [(Image.new("RGBA", (8, 8)), (255, 255, 255)), (Image.new("LA", (8, 8)), (255, 255, 255))]
@@ -101,6 +102,7 @@ def test_transparent_grey_and_palette_images_become_rgb_on_white(model):
         assert images.open(file.getvalue()).getpixel((0, 0)) == colour
 
 
+@pytest.mark.slow
 def test_prompts_over_a_limit_are_dropped_and_counted(model, tmp_path, capsys):
     data = picture_task(tmp_path)
     Image.new("RGB", (900, 900)).save(tmp_path / "2.png")
@@ -129,3 +131,11 @@ def test_the_exported_model_gives_the_adapters_logits(model, family, tmp_path):
     wanted = plain_model(model(family), out / "final_ckpt")(**inputs).logits
     torch.testing.assert_close(plain_model(out / "merged")(**inputs).logits, wanted, rtol=1e-4, atol=1e-4)
     assert (plain_model(model(family))(**inputs).logits - wanted).abs().max() > 0.01
+
+
+@pytest.mark.slow
+def test_a_vision_model_that_shares_no_prefix_trains_on_text_and_refuses_images(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(equivalence, "_TOLERANCE", -1)
+    assert_plain_gradient(model("qwen3_5"), run(model("qwen3_5"), tmp_path / "text", ONE_GRADIENT))
+    with pytest.raises(RunError, match="line 1 has an image, but .* is on the plain path"):
+        run(model("qwen3_5"), tmp_path / "images", f"--prompt_data {picture_task(tmp_path)}")

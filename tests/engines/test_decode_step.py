@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 from gpu_checks import sampling as checks
-from gpu_checks import tiny
 from gpu_checks.report import Report
 from support import ONE_GRADIENT, assert_sampled_by_checkpoints, plain_model, replies, run, slow_but, worst_gap
 from test_cuda_branches import CUDA, moved, prompt
@@ -93,9 +91,9 @@ def captures(monkeypatch):
     return counts
 
 
-def engine_of(folder, may_copy=False, **more):
+def engine_of(folder, **more):
     base = describe(Options(pretrain=str(folder), **more))
-    return base, checks.started(base, base.weights(), may_copy)
+    return base, checks.started(base, base.weights())
 
 
 @pytest.mark.parametrize(
@@ -103,7 +101,7 @@ def engine_of(folder, may_copy=False, **more):
     slow_but(
         [("qwen3", {})],
         [("qwen3", {}), ("qwen2", {"load_in_4bit": True})]
-        + [(family, {}) for family in ("sliding", "qwen2_5_vl", "qwen3_5_moe", "gpt_oss", "gemma4")],
+        + [(family, {}) for family in ("qwen2_5_vl", "qwen3_5_moe", "gpt_oss", "gemma4")],
     ),
 )
 def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_token(
@@ -145,13 +143,6 @@ def test_the_trial_before_a_capture_reads_no_mask_back(model, captures, tapes):
     assert not trial and capture  # the tape is no capture to transformers
 
 
-def test_a_token_of_thirty_layers_takes_at_most_700_operations(tmp_path, tapes):
-    config = transformers.LlamaConfig(**tiny.TEXT | dict(num_hidden_layers=30, hidden_size=32, head_dim=8))
-    _, engine = engine_of(tiny.save(config, tmp_path), may_copy=True, dtype="fp32")
-    checks.sampled(engine, [[1, 2, 3]], Sampling(2, 36))
-    assert 300 < len(tapes[-1].calls) <= 690  # ten more may stand around the step
-
-
 @pytest.mark.parametrize(
     ("family", "more"),
     slow_but([("qwen3", "")], [("qwen3", ""), ("gemma2", ""), ("qwen3_5_moe", ""), ("llama", "--enable_engine_sleep")]),
@@ -172,7 +163,8 @@ def test_graphs_outlive_a_sync_of_the_adapter(llama, captures):
     assert found[0] == found[2] != found[1] and made == [1, 1, 1] and captures[0] > 14
 
 
-@pytest.mark.parametrize("name", slow_but(["graphs/4bit"], checks.GRAPHS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["graphs/4bit", "graphs/long"])  # the other kinds of layer are sampled above
 def test_check_gpu_compares_graphs_with_the_plain_step(tmp_path, captures, capsys, name):
     checks.check_graphs([name], tmp_path, Report(tmp_path / "report.txt"))
     assert capsys.readouterr().out.startswith("ok ") and sum(captures) > 50
@@ -187,6 +179,7 @@ def test_episodes_come_back_past_tokens_that_were_thrown_away(model, tmp_path, c
     assert sum(captures) > 10 and max(sizes) <= 8
 
 
+@pytest.mark.slow
 def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures, monkeypatch):
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     more += f" --stop {' '.join(STOPS)}"

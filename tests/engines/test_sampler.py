@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from gpu_checks import tiny
-from support import plain_model, replies, run, worst_gap
+from support import plain_model, replies, run, slow_but, worst_gap
 
 from lora_grpo.engines.builtin import engine as builtin
 from lora_grpo.engines.builtin import sampler
@@ -28,9 +28,8 @@ def test_the_nucleus_is_that_of_a_full_sort_for_peaked_and_flat_rows(top_p):
     noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     p = (noise * torch.tensor([0.1, 2, 4, 9])[:, None]).softmax(-1)
     ordered = p.sort(descending=True).values
-    assert (p >= sampler._least_in_nucleus(p, top_p)).sum(1).tolist() == (ordered.cumsum(1) - ordered < top_p).sum(
-        1
-    ).tolist()
+    wanted = (ordered.cumsum(1) - ordered < top_p).sum(1)
+    assert torch.equal((p >= sampler._least_in_nucleus(p, top_p)).sum(1), wanted)
 
 
 def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(llama, tmp_path):
@@ -47,7 +46,7 @@ def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(llama, tmp_
     assert free != stopped
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
+@pytest.mark.parametrize("family", slow_but(["gemma2"], ["gemma2", "qwen3_5"]))
 def test_waiting_prompts_refill_the_batch_and_change_no_reply(model, family, tmp_path, monkeypatch):
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     together = replies(run(model(family), tmp_path / "together", more), 1)

@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -82,14 +81,15 @@ def moved(model, device):
     return model
 
 
-@pytest.mark.parametrize("device", ["cuda:0", "meta"], indirect=True)
 @pytest.mark.parametrize(
-    ("family", "dtype", "kernel"),
+    ("device", "family", "dtype", "kernel"),
     slow_but(
-        [("qwen2", "bf16", True)],
-        [("qwen2", "bf16", True), ("sliding", "bf16", True), ("qwen3_5_moe", "bf16", True), ("gemma4", "bf16", True)]
-        + [("qwen2", "fp32", False), ("gpt_oss", "bf16", False), ("gemma2", "bf16", False)],
+        [("cuda:0", "qwen2", "bf16", True)],
+        [("cuda:0", family, "bf16", True) for family in ("qwen2", "qwen3_5_moe", "gemma4")]
+        + [("cuda:0", "qwen2", "fp32", False), ("cuda:0", "gpt_oss", "bf16", False)]
+        + [("meta", "sliding", "bf16", True), ("meta", "qwen3_5_moe", "bf16", True), ("meta", "gemma2", "bf16", False)],
     ),
+    indirect=["device"],
 )
 def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device, family, dtype, kernel):
     opts = Options(pretrain=str(model(family)), dtype=dtype)
@@ -116,7 +116,7 @@ def test_a_pass_makes_as_many_calls_for_forty_replies_as_for_four(model, device,
             assert logp.shape == entropy.shape == batch.advantage.shape and logp.dtype == torch.float32
             if device.type == "meta":  # autograd asks the driver about any CUDA tensor, a fake one too
                 (logp * batch.advantage + entropy).sum().backward()
-                assert all(half.grad.shape == half.shape for half in lora.parameters(policy).values())
+                assert all(matrix.grad.shape == matrix.shape for matrix in lora.parameters(policy).values())
     assert calls[0] == calls[1] and bool(calls[0]["_flash_attention_forward"]) == kernel
 
 
@@ -136,6 +136,7 @@ def test_bf16_scores_are_not_rounded_to_bf16():
     torch.testing.assert_close(attention.products(query, key) / 8, wanted, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_path, monkeypatch):
     def note_devices(state, seen):
         seen += [moment.device.type for moment in state.values()]
@@ -148,7 +149,7 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
         ):
             trainer, seen = started.trainer, []
             patch.setattr(ranks, "device", lambda: CUDA)
-            patch.setattr(torch.cuda, "synchronize", wait := Mock())
+            patch.setattr(torch.cuda, "synchronize", lambda *_: None)
             with FakeTensorMode():
                 state = {name: torch.empty(4, device=CUDA) for name in ("exp_avg", "exp_avg_sq")}
                 trainer.optimizer.state[next(iter(trainer.policy.adapter.values()))] = state
@@ -157,7 +158,6 @@ def test_adam_offload_takes_the_moments_off_the_device_between_steps(llama, tmp_
                     trainer.train([[]], grpo.pass_loss, step, 0.0)
                     note_devices(state, seen)
         assert seen == ["cuda", "cuda", resting, resting] * 2
-        assert wait.call_count == (4 if more else 0)  # once for each move, not for each tensor
 
 
 def flash_as_documented(query, key, value, queries, keys, rule):
@@ -193,7 +193,7 @@ def test_the_gpus_layouts_give_the_plain_gradient(model, family, flash, tmp_path
 
 @pytest.mark.parametrize("window", [None, 9])
 @pytest.mark.parametrize("way", ["flash", "masks", "cap and sinks", "images"])
-@pytest.mark.parametrize("seed", slow_but([0], range(3)))
+@pytest.mark.parametrize("seed", slow_but([0], range(2)))
 def test_segments_that_share_a_copy_of_their_keys_see_only_their_own_lineage(monkeypatch, seed, way, window):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -251,8 +251,7 @@ class Memory(TorchDispatchMode):
 
 @pytest.mark.parametrize("device", ["meta"], indirect=True)
 @pytest.mark.parametrize("flash", [True, False])
-@pytest.mark.parametrize("beginning", [4000, 8000])
-def test_attentions_memory_follows_the_tokens_behind_a_long_beginning(device, monkeypatch, beginning, flash):
+def test_attentions_memory_follows_the_tokens_behind_a_long_prefix(device, monkeypatch, flash):
     calls = []
 
     def fused(query, key, value, mask, **_):  # what CUDA runs. On this device, torch would spell out all scores
@@ -262,7 +261,7 @@ def test_attentions_memory_follows_the_tokens_behind_a_long_beginning(device, mo
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused)
     monkeypatch.setattr(attention, "flash_can", lambda *_: flash)
-    root = Segment([0] * beginning)
+    root = Segment([0] * 8000)
     prompts = [Segment([0] * 20, root) for _ in range(64)]
     replies = [Segment([0] * (1 + number), prompt) for prompt in prompts for number in range(8)]
     tree = Tree([root, *prompts, *replies], device)

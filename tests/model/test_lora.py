@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import ROOT, metrics, plain_model, replies, run, slow_but, worst_gap
+from support import ROOT, metrics, plain_model, replies, run, worst_gap
 
 import lora
 from lora import LoraError, Settings
@@ -59,9 +59,15 @@ print(lora.summary(model))
     assert "rank 4, alpha 8" in printed and f"1,024 trainable of {total:,} in total; 1,024 are LoRA's" in printed
 
 
-@pytest.mark.parametrize("init", slow_but(["pissa"], ["pissa", "olora", "corda", "eva", "orthogonal"]))
-def test_an_initialisation_starts_at_the_base_model_and_serves_as_an_adapter(llama, tmp_path, init):
-    out = run(llama, tmp_path, f"--init_lora_weights {init} --sync_method adapter --max_steps 2")
+@pytest.mark.parametrize("init", ["pissa", "olora", "corda", "eva", "orthogonal"])
+def test_an_initialisation_starts_at_the_base_model(llama, init):
+    ids = torch.arange(40)[None]
+    model = lora.inject(plain_model(llama), Settings(4, 12, init=init), calibration=[ids, ids + 40])
+    torch.testing.assert_close(model(ids).logits, plain_model(llama)(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_residual_initialisation_serves_as_an_adapter_on_the_original_base(llama, tmp_path):
+    out = run(llama, tmp_path, "--init_lora_weights pissa --sync_method adapter --max_steps 2")
     assert worst_gap(plain_model(llama), replies(out, 1)) < 1e-4
     assert worst_gap(plain_model(llama, out / "global_step1_lora"), replies(out, 2)) < 1e-4
 
@@ -79,8 +85,10 @@ def warm_started(llama, settings, source):
     return model
 
 
-@pytest.mark.parametrize("name", ["a.safetensors", "a.bin", "a.pt"])
-@pytest.mark.parametrize(("old", "new"), [("", ""), ("base_model.model.", ""), (".weight", ".default.weight")])
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("a.safetensors", "", ""), ("a.bin", "base_model.model.", ""), ("a.pt", ".weight", ".default.weight")],
+)
 def test_a_warm_start_reads_bare_files(llama, trained, name, old, new, capsys):
     tensors = {
         key.replace(old, new): tensor for key, tensor in load_file(trained / "adapter_model.safetensors").items()
@@ -91,6 +99,7 @@ def test_a_warm_start_reads_bare_files(llama, trained, name, old, new, capsys):
     torch.testing.assert_close(model(ids).logits, plain_model(llama, trained)(ids).logits)
 
 
+@pytest.mark.slow
 def test_a_warm_start_keeps_its_policy_under_another_alpha_and_stays_the_reference(llama, trained, tmp_path):
     more = f"--pretrained_lora_path {trained} --lora_alpha 5 --use_kl_loss"
     whole, out = run(llama, tmp_path / "whole", more), run(llama, tmp_path / "resumed", f"{more} --max_steps 1")
@@ -114,6 +123,7 @@ def test_a_warm_start_that_does_not_fit_is_refused(llama, trained):
         warm_started(llama, Settings(4), trained / "missing.pt")
 
 
+@pytest.mark.slow
 def test_a_dora_adapter_is_refused_with_advice_that_works(llama, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear", use_dora=True)
     dora = peft.get_peft_model(plain_model(llama), config)

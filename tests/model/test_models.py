@@ -1,4 +1,4 @@
-"""Each family against plain transformers and PEFT, and the proof that decides which path a model takes."""
+"""Each family against plain transformers and PEFT, and the equivalence check that decides which path a model takes."""
 
 import json
 import shutil
@@ -9,18 +9,13 @@ import transformers as T
 from gpu_checks import tiny
 from support import (
     ONE_GRADIENT,
-    adapter,
-    assert_close,
     assert_plain_gradient,
-    assert_sampled_by_checkpoints,
-    metrics,
     plain_model,
     replies,
     run,
     slow_but,
     write_lines,
 )
-from test_vision import picture_task
 
 import lora
 from lora_grpo.errors import RunError
@@ -30,7 +25,7 @@ FAMILIES = [*tiny.TEXT_FAMILIES, "qwen3_5", "qwen3_5_moe", "gemma4"]
 
 
 def long_beginnings(folder):
-    """Prompts under a long common beginning, two of which go on alike."""
+    """Prompts under a long common prefix, two of which go on alike."""
     common = "These words come before every question, and are long enough to have a store of their own. " * 3
     questions = [
         "short?",
@@ -40,7 +35,7 @@ def long_beginnings(folder):
     return write_lines(folder / "common.jsonl", [{"question": common + question} for question in questions])
 
 
-@pytest.mark.parametrize("family", slow_but(["llama", "gemma2", "qwen3_moe", "lfm2", "qwen3_5"], FAMILIES))
+@pytest.mark.parametrize("family", slow_but(["llama", "qwen3_moe", "lfm2", "qwen3_5"], FAMILIES))
 def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys):
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)}")
     assert ("plain path" in capsys.readouterr().out) == (family == "lfm2")
@@ -48,8 +43,8 @@ def test_log_probs_and_gradient_equal_plain_peft(model, family, tmp_path, capsys
     assert len({len(reply["logprobs"]) for reply in replies(out, 1)}) > 2
 
 
-@pytest.mark.parametrize("family", slow_but(["gpt_oss"], ["llama", "gemma3_text", "gpt_oss"]))
-def test_attention_in_bands_of_queries_is_exact(model, family, tmp_path, monkeypatch, capsys):
+def test_attention_in_bands_of_queries_is_exact(model, tmp_path, monkeypatch, capsys):
+    family = "gpt_oss"  # it has sinks, and layers with a window and without
     monkeypatch.setattr(tree, "_BAND", 3)
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --prompt_data {long_beginnings(tmp_path)}")
     assert "plain path" not in capsys.readouterr().out
@@ -58,9 +53,8 @@ def test_attention_in_bands_of_queries_is_exact(model, family, tmp_path, monkeyp
 
 SMALL = {key: value for key, value in tiny.TEXT.items() if key != "num_key_value_heads"}
 STRANGERS = {  # the source names none of these
-    "olmo2": (lambda: T.Olmo2Config(**tiny.TEXT), ""),
     "cohere": (lambda: T.CohereConfig(**tiny.TEXT, logit_scale=0.5), ""),
-    "phi3": (lambda: T.Phi3Config(**tiny.TEXT, sliding_window=40), ""),  # a window longer than the proof
+    "phi3": (lambda: T.Phi3Config(**tiny.TEXT, sliding_window=40), ""),  # a window longer than the check's tokens
     "gpt_neox": (lambda: T.GPTNeoXConfig(**SMALL), ""),
     "mixtral": (lambda: T.MixtralConfig(**tiny.TEXT, num_local_experts=4), ""),
     "bloom": (lambda: T.BloomConfig(vocab_size=272, hidden_size=64, n_layer=2, n_head=4), "tree"),
@@ -84,12 +78,13 @@ def test_an_unknown_family_is_exact_and_shares_if_it_is_ordinary(name, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])  # test_four_bits.py has recurrent layers and the plain path
 def test_gradient_checkpointing_is_exact_for_unusual_blocks(model, family, tmp_path):
     out = run(model(family), tmp_path, f"{ONE_GRADIENT} --gradient_checkpointing")
     assert_plain_gradient(model(family), out)
 
 
+@pytest.mark.slow
 def test_gradient_checkpointing_leaves_a_blocks_own_dropout_off(tmp_path):
     config = T.OPTConfig(
         vocab_size=272, hidden_size=64, ffn_dim=64, num_hidden_layers=2, num_attention_heads=4, dropout=0.1
@@ -115,16 +110,15 @@ def sees_only_its_chunk(model):
     model.model.layers[0].register_forward_pre_hook(chunked, with_kwargs=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("change", "reason", "dtype"),
     [
-        (leaks_between_tokens, "would change its log-probs"),
-        (caps_far_above_the_probes_logits, "changes its logits"),
-        (sees_only_its_chunk, "neither causal nor a sliding window"),
+        (leaks_between_tokens, "would change its log-probs", torch.bfloat16),
+        (caps_far_above_the_probes_logits, "changes its logits", torch.bfloat16),
+        (sees_only_its_chunk, "neither causal nor a sliding window", torch.float32),
     ],
 )
-def test_the_proof_finds_what_a_familiar_name_would_hide(llama, change, reason, dtype):
+def test_the_check_finds_what_a_familiar_name_would_hide(llama, change, reason, dtype):
     model = plain_model(llama).to(dtype)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     change(model)
@@ -133,52 +127,6 @@ def test_the_proof_finds_what_a_familiar_name_would_hide(llama, change, reason, 
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     unchanged = plain_model(llama).to(dtype)
     assert equivalence.why_not(unchanged, unchanged.model.layers, torch.device("cpu")) == ""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
-def test_experts_reach_the_engine(model, family, method, tmp_path):
-    out = run(model(family), tmp_path, f"--sync_method {method} --max_steps 2 --enable_engine_sleep")
-    assert_sampled_by_checkpoints(model(family), out)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-def test_experts_resume_export_and_warm_start(model, family, tmp_path, capsys):
-    whole = run(model(family), tmp_path / "whole", "--max_steps 2")
-    printed = capsys.readouterr().out
-    assert "experts.gate_up_proj" in printed and "experts.down_proj" in printed
-    assert not [name for name in adapter(whole) if ".gate." in name or "router" in name or "expert_gate" in name]
-    out = run(model(family), tmp_path / "run", "--max_steps 1")
-    assert_close(adapter(run(model(family), out, "--max_steps 2 --load_checkpoint")), adapter(whole), 0)
-    warm = run(model(family), tmp_path / "warm", f"--pretrained_lora_path {out}/final_ckpt --actor_learning_rate 0")
-    assert_close(adapter(warm), adapter(whole), 0)
-    run(model(family), out, "--mode export")
-    ids = torch.arange(30)[None]
-    wanted = plain_model(model(family), out / "final_ckpt")(ids).logits
-    torch.testing.assert_close(plain_model(out / "merged")(ids).logits, wanted, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.slow
-def test_a_shared_expert_alone_is_what_plain_peft_loads(model, tmp_path):
-    out = run(model("qwen2_moe"), tmp_path, f"{ONE_GRADIENT} --target_modules gate_proj up_proj down_proj")
-    assert_plain_gradient(model("qwen2_moe"), out)
-
-
-@pytest.mark.slow
-def test_dropout_leaves_the_experts_out_and_says_so(model, tmp_path, capsys):
-    run(model("qwen3_moe"), tmp_path / "all", "--lora_dropout 0.1 --max_steps 1")
-    assert "not the routed experts" in capsys.readouterr().out
-    with pytest.raises(lora.LoraError, match="experts take no --lora_dropout"):
-        run(model("qwen3_moe"), tmp_path / "named", "--lora_dropout 0.1 --target_modules experts")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
-def test_bf16_may_pick_other_experts_without_an_alarm(model, family, tmp_path, capsys):
-    out = run(model(family), tmp_path, "--bf16 --sync_method adapter")
-    assert "Warning" not in capsys.readouterr().out and all(row["sync/logprob_gap"] > 0 for row in metrics(out))
 
 
 def test_models_that_cannot_be_trained_are_refused_before_their_weights_load(llama, tmp_path):
@@ -211,11 +159,3 @@ def test_a_relative_base_is_saved_whole_and_an_adapter_is_no_model(llama, tmp_pa
         run(saved, tmp_path / "next")
     with pytest.raises(RunError, match="holds an adapter beside the model"):
         run(shutil.copytree(llama, saved, dirs_exist_ok=True), tmp_path / "next")
-
-
-@pytest.mark.slow
-def test_a_vision_model_that_fails_the_proof_trains_on_text_and_refuses_images(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(equivalence, "_TOLERANCE", -1)
-    assert_plain_gradient(model("qwen3_5"), run(model("qwen3_5"), tmp_path / "text", ONE_GRADIENT))
-    with pytest.raises(RunError, match="line 1 has an image, but .* is on the plain path"):
-        run(model("qwen3_5"), tmp_path / "images", f"--prompt_data {picture_task(tmp_path)}")

@@ -13,6 +13,8 @@ import transformers
 
 from lora_grpo.model import patches
 
+pytestmark = pytest.mark.slow  # it imports some fifty of transformers' models
+
 WIDTH = 16
 CONFIG = SimpleNamespace(
     hidden_size=WIDTH,
