@@ -124,7 +124,7 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
         for row in rows:
             row.turn.reply.ids += [7]
         for going in (rows, rows[1:]):
-            noise = sampler.noise([row.dice for row in going], 2, batch.noise_width, CUDA)
+            noise = sampler.noise([row.rng for row in going], 2, batch.noise_width, CUDA)
             tokens, logps = batch.steps(going, noise, sampling)
             for row in going:
                 row.turn.reply.ids += [7] * 20
