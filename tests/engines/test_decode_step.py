@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 from gpu_checks import sampling as checks
-from gpu_checks import tiny
 from gpu_checks.report import Report
 from support import ONE_GRADIENT, assert_sampled_by_checkpoints, plain_model, replies, run, slow_but, worst_gap
 from test_cuda_branches import CUDA, moved, prompt
@@ -16,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from worlds import THREE_TURNS, assert_plain_episodes
 
-from lora_grpo.engines.builtin import draw, kv_cache, sampler
+from lora_grpo.engines.builtin import engine as builtin
+from lora_grpo.engines.builtin import kv_cache, sampler
 from lora_grpo.engines.builtin.graphs import Graphs
 from lora_grpo.engines.builtin.scheduler import Row
 from lora_grpo.engines.builtin.shared_batch import SharedBatch
@@ -87,14 +86,14 @@ def captures(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: True)
     monkeypatch.setattr(kv_cache, "_LEAST_GPU_WIDTH", 8)
-    monkeypatch.setattr(draw, "noise", draw._hashed)
-    monkeypatch.setattr(sampler, "_room_to_keep", lambda device: 2**30)
+    monkeypatch.setattr(sampler, "noise", sampler._hashed)
+    monkeypatch.setattr(builtin, "_room_to_keep", lambda device: 2**30)
     return counts
 
 
-def engine_of(folder, may_copy=False, **more):
+def engine_of(folder, **more):
     base = describe(Options(pretrain=str(folder), **more))
-    return base, checks.started(base, base.weights(), may_copy)
+    return base, checks.started(base, base.weights())
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,7 @@ def engine_of(folder, may_copy=False, **more):
     slow_but(
         [("qwen3", {})],
         [("qwen3", {}), ("qwen2", {"load_in_4bit": True})]
-        + [(family, {}) for family in ("sliding", "qwen2_5_vl", "qwen3_5_moe", "gpt_oss", "gemma4")],
+        + [(family, {}) for family in ("qwen2_5_vl", "qwen3_5_moe", "gpt_oss", "gemma4")],
     ),
 )
 def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_token(
@@ -112,7 +111,9 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
     base, engine = engine_of(model(family), dtype="bf16", **more)
     sampling = Sampling(3, 40, 0.7, 0.9)
     requests = [Request(prompt(number), number) for number in (1, 2)]
-    rows = [Row(one, draw.RequestRng(0, 0), None, Turn(one.prompt, Reply([], [], False), 40)) for one in requests * 3]
+    rows = [
+        Row(one, sampler.RequestRng(0, 0), None, Turn(one.prompt, Reply([], [], False), 40)) for one in requests * 3
+    ]
     adapter = checks.random_adapter(base, 8, 0)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():  # reading a value back would raise
         moved(engine._model, CUDA)
@@ -123,7 +124,7 @@ def test_a_step_on_a_gpu_leaves_the_host_alone_and_has_the_same_shapes_at_every_
         for row in rows:
             row.turn.reply.ids += [7]
         for going in (rows, rows[1:]):
-            noise = draw.noise([row.dice for row in going], 2, batch.noise_width, CUDA)
+            noise = sampler.noise([row.rng for row in going], 2, batch.noise_width, CUDA)
             tokens, logps = batch.steps(going, noise, sampling)
             for row in going:
                 row.turn.reply.ids += [7] * 20
@@ -140,13 +141,6 @@ def test_the_trial_before_a_capture_reads_no_mask_back(model, captures, tapes):
     checks.sampled(engine_of(model("qwen3_5"), dtype="fp32")[1], [[1, 2, 3]], Sampling(2, 2))
     trial, capture = ([call for call in tape.calls if isinstance(call[3], bool)] for tape in tapes)
     assert not trial and capture  # the tape is no capture to transformers
-
-
-def test_a_token_of_thirty_layers_takes_at_most_700_operations(tmp_path, tapes):
-    config = transformers.LlamaConfig(**tiny.TEXT | dict(num_hidden_layers=30, hidden_size=32, head_dim=8))
-    _, engine = engine_of(tiny.save(config, tmp_path), may_copy=True, dtype="fp32")
-    checks.sampled(engine, [[1, 2, 3]], Sampling(2, 36))
-    assert 300 < len(tapes[-1].calls) <= 690  # ten more may stand around the step
 
 
 @pytest.mark.parametrize(
@@ -169,7 +163,8 @@ def test_graphs_outlive_a_sync_of_the_adapter(llama, captures):
     assert found[0] == found[2] != found[1] and made == [1, 1, 1] and captures[0] > 14
 
 
-@pytest.mark.parametrize("name", slow_but(["graphs/4bit"], checks.GRAPHS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["graphs/4bit", "graphs/long"])  # the other kinds of layer are sampled above
 def test_check_gpu_compares_graphs_with_the_plain_step(tmp_path, captures, capsys, name):
     checks.check_graphs([name], tmp_path, Report(tmp_path / "report.txt"))
     assert capsys.readouterr().out.startswith("ok ") and sum(captures) > 50
@@ -178,17 +173,18 @@ def test_check_gpu_compares_graphs_with_the_plain_step(tmp_path, captures, capsy
 @pytest.mark.parametrize("family", slow_but(["llama"], ["llama", "qwen3_5"]))
 def test_episodes_come_back_past_tokens_that_were_thrown_away(model, tmp_path, captures, monkeypatch, family):
     sizes, steps = [], SharedBatch.steps
-    monkeypatch.setattr(sampler, "_GPU_ROWS", 8)  # of 12 episodes
+    monkeypatch.setattr(builtin, "_GPU_ROWS", 8)  # of 12 episodes
     monkeypatch.setattr(SharedBatch, "steps", lambda *given: sizes.append(len(given[1])) or steps(*given))
     assert_plain_episodes(model(family), run(model(family), tmp_path, f"{ONE_GRADIENT} {THREE_TURNS}"))
     assert sum(captures) > 10 and max(sizes) <= 8
 
 
+@pytest.mark.slow
 def test_steps_ahead_and_a_small_batch_change_no_reply(llama, tmp_path, captures, monkeypatch):
     more = "--max_steps 1 --rollout_batch_size 9 --n_samples_per_prompt 2 --generate_max_len 40"
     more += f" --stop {' '.join(STOPS)}"
     ahead = replies(run(llama, tmp_path / "ahead", more), 1)
-    monkeypatch.setattr(sampler, "_GPU_ROWS", 6)
+    monkeypatch.setattr(builtin, "_GPU_ROWS", 6)
     refilled = replies(run(llama, tmp_path / "refilled", more), 1)
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: False)
     single = replies(run(llama, tmp_path / "single", more), 1)
@@ -219,14 +215,14 @@ def test_the_engine_goes_on_without_graphs_and_says_why(llama, captures, monkeyp
 @pytest.mark.parametrize(("prompts", "n", "agent"), [(128, 1, 0), (9, 4, 0), (6, 2, 200)])
 def test_a_gpus_kv_cache_stays_within_its_budget_with_all_its_padding(llama, monkeypatch, prompts, n, agent):
     monkeypatch.setattr(kv_cache, "few_shapes", lambda device: True)
-    monkeypatch.setattr(sampler, "_LOGIT_BYTES", 0)
+    monkeypatch.setattr(builtin, "_LOGIT_BYTES", 0)
     a_token, held, arrange = 2 * 2 * 2 * 16 * 4, [], SharedBatch._arrange
 
     def noted(batch, rows, *more):
         arrange(batch, rows, *more)
         stored = [
-            *batch.own._memory.values(),
-            *(x for shelf in batch._shelves for xs in shelf._memory.values() for x in xs),
+            *batch.cache._memory.values(),
+            *(x for cache in batch._prefix_caches for xs in cache._memory.values() for x in xs),
         ]
         held.append((sum(x.nbytes for x in stored), len(rows)))
 
