@@ -1,6 +1,8 @@
 """Replies to numbers: the built-in rewards, and the set of rewards that `--rewards` names. This needs no torch.
 
-A reward is `score(response, answer, row)`. One that was written for TRL or verl is called as it would be there.
+A reward writes its value into `reply.rewards`, under its name, and `weigh` sums those into `reply.reward`. There are
+three kinds. Built-in ones are the functions below. The user's own are `score(response, answer, row)`, or as TRL or verl
+would call them, and run in another process. A `GroupScorer` sees a whole group at once, as the judge does.
 """
 
 from __future__ import annotations
@@ -9,28 +11,27 @@ import asyncio
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from lora_grpo.errors import RunError, notice
 from lora_grpo.grading import answers, equality
+from lora_grpo.grading.thinking import THINK, opened_thought
+from lora_grpo.imports import addon
 from lora_grpo.records import Prompt, Reply
 from lora_grpo.workers.conventions import Progress
-from lora_grpo.workers.user_rewards import OwnRewards, Spec, with_weight
+from lora_grpo.workers.user_rewards import Spec, UserRewards, Weights, with_weight
 from lora_grpo.workers.workers import Kept, Workers, name_of
 
 if TYPE_CHECKING:
-    from lora_grpo.addons.judge import Judge
-    from lora_grpo.addons.reward_model import RewardModel
     from options import Options
     from prompts import Task
 
 Row = dict[str, Any]
 Reward = Callable[[str, str, Row], float]
-Weights = Mapping[str, float]  # by the names of rewards
 
 _BREVITY_SLOPE = 3000  # characters over which brevity falls from 1 to 0
 _GRADING_THREADS = 8  # more than the grader has processes, so that a slow formula holds no plain number up
@@ -43,9 +44,9 @@ def accuracy(response: str, answer: str, row: Row) -> float:
 
 def format(response: str, answer: str, row: Row) -> float:
     r"""1 for one `<think>...</think>` followed by a `\boxed{}`."""
-    opens_with_thought = response.lstrip().startswith("<think>")
-    thinks_once = response.count("<think>") == response.count("</think>") == 1
-    conclusion = response.partition("</think>")[2]
+    opens_with_thought = response.lstrip().startswith(THINK.opens)
+    thinks_once = response.count(THINK.opens) == response.count(THINK.closes) == 1
+    conclusion = response.partition(THINK.closes)[2]
     return float(opens_with_thought and thinks_once and bool(answers.last_box(conclusion)))
 
 
@@ -64,13 +65,13 @@ def overlong(tokens: int, max_tokens: int, buffer: int) -> float:
     return min(0.0, (max_tokens - buffer - tokens) / buffer)
 
 
-def weigh(replies: Sequence[Reply], weights: Weights | Callable[[Reply], Weights]) -> None:
-    """Set each `reward` of a group to the weighted sum of its rewards. One that failed keeps its None.
+def weigh(replies: Sequence[Reply], weights: Sequence[Weights]) -> None:
+    """Set each `reward` of a group to the sum of its rewards, under its own weights. One that failed keeps its None.
 
     Where a reward does not apply, a reply gets the group's mean of it, so that it is neither favoured nor blamed.
     A reply that has no reward to go to gets the group's lowest, and one that is to blame gets no more than 0.
     """
-    weighted = [(reply, weights(reply) if callable(weights) else weights) for reply in replies]
+    weighted = list(zip(replies, weights, strict=True))
     scored = [(reply, own) for reply, own in weighted if reply.is_scorable]
 
     @cache
@@ -81,7 +82,8 @@ def weigh(replies: Sequence[Reply], weights: Weights | Callable[[Reply], Weights
     totals = []
     for reply, own in scored:
         reply.reward = float(sum(weight * reply.rewards.get(name, mean(name)) for name, weight in own.items()))
-        totals += [reply.reward] if any(own.values()) else []
+        if any(own.values()):
+            totals.append(reply.reward)
     for reply, own in weighted:
         if reply.blame and not reply.failure:
             reply.reward = min([0.0, *totals])
@@ -101,7 +103,12 @@ def with_defaults(opts: Options, task: Task, episodes: Any) -> tuple[Options, tu
             has_answers = not any(data.missing_answer for data in (task.train, *task.held_out))
         more = usual if has_answers and not (opts.rewards or opts.teacher) else ()
         return opts, more if opts.has_reward("agent") else (*more, "agent")
-    specs = episodes.reward_specs(opts.rewards) if episodes else opts.rewards
+    specs = opts.rewards
+    is_named = any(with_weight(spec)[0] == "environment" for spec in specs)
+    if is_named and not episodes.own_reward:
+        raise RunError("--rewards environment needs an --environment with a method step or get_reward")
+    if episodes.own_reward and not is_named:
+        specs = (*specs, "environment")
     if not (specs or opts.teacher or (opts.mode == "sft" and not prose.can_grade(task.held_out))):
         specs = usual
     return replace(opts, rewards=specs), specs[len(opts.rewards) :]
@@ -123,6 +130,15 @@ def check(names: list[str], task: Task, opts: Options) -> None:
             raise RunError(f"--rewards {name} needs an --{name}")
 
 
+class GroupScorer(Protocol):
+    """A reward that sees a whole group, so that it can compare the replies or batch them. It runs in the trainer."""
+
+    async def score_group(self, prompt: Prompt, replies: Sequence[Reply]) -> None:
+        """Write into each reply's `rewards`, or `fail` it. This shares the event loop, so it must not block."""
+
+    def close(self) -> None: ...
+
+
 class Rewards:
     """The rewards that the specs name, loaded once. The user's own run in another process; leave with `close`."""
 
@@ -136,9 +152,9 @@ class Rewards:
         }
         self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
         self._workers = Workers(opts.reward_workers, opts.reward_timeout)
-        self._models: dict[str, Judge | RewardModel] = {}  # which score a group at a time
+        self._group_scorers: dict[str, GroupScorer] = {}
         self._opts, taken = opts, [*self._built_in, *filter(opts.has_reward, ("judge", "model"))]
-        self._own = OwnRewards(self._workers, self.progress, taken)
+        self._users = UserRewards(self._workers, self.progress, taken)
         try:
             self.add(specs)
         except BaseException:
@@ -148,27 +164,32 @@ class Rewards:
     def add(self, specs: Sequence[Spec]) -> None:
         for code, weight in map(with_weight, specs):
             is_ours = code in (*self._built_in, "environment", "agent", "judge", "model", accuracy, format, brevity)
-            name = name_of(code) if is_ours else self._own.load(code, len(self.weights) + 1)
+            name = name_of(code) if is_ours else self._users.load(code, len(self.weights) + 1)
             if name in self.weights:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
-            if code == "judge":  # imported only now: this one needs openai, and the next torch
+            if code in ("judge", "model"):
+                self._group_scorers[name] = self._group_scorer(name, self._opts)
+
+    def _group_scorer(self, name: str, opts: Options) -> GroupScorer:
+        if name == "judge":
+            with addon("--rewards judge"):
                 from lora_grpo.addons.judge import Judge
-
-                self._models[name] = self._judge = Judge(self._opts)
-            elif code == "model":
-                from lora_grpo.addons.reward_model import RewardModel
-
-                self._models[name] = self._reward_model = RewardModel(self._opts)
+            self._judge = Judge(opts)
+            return self._judge
+        with addon("--reward_pretrain"):
+            from lora_grpo.addons.reward_model import RewardModel
+        self._reward_model = RewardModel(opts)
+        return self._reward_model
 
     def load_weights(self, dtype: Any) -> None:
         """Those of the reward model, if there is one."""
-        if "model" in self._models:
+        if "model" in self._group_scorers:
             self._reward_model.load(dtype)
 
     def spent(self) -> Counter[str]:
         """This rank's calls of the judge and their tokens since this was last asked, if there is a judge."""
-        return self._judge.spent() if "judge" in self._models else Counter()
+        return self._judge.spent() if "judge" in self._group_scorers else Counter()
 
     async def score_group(
         self, prompt: Prompt, replies: Sequence[Reply], names: Collection[str], environments: Sequence[Kept] = ()
@@ -176,18 +197,20 @@ class Rewards:
         """Fill in the `rewards` of replies that have their `text`, or fail them.
 
         A reward that does not apply to a reply is left out of them, and a part of a dict is `<name>/<part>`.
+        `environments` has one for each reply, for a reward of the user's that asks for them.
         """
-        whole = [reply for reply in replies if reply.is_scorable]
-        wanted = [(name, reply) for name in names if name in self._built_in for reply in whole]
+        scorable = [reply for reply in replies if reply.is_scorable]
+        wanted = [(name, reply) for name in names if name in self._built_in for reply in scorable]
         grades = [self._graders.submit(self._grade, name, prompt, reply) for name, reply in wanted]
-        calls = [model.score_group(prompt, whole) for name, model in self._models.items() if name in names and whole]
-        await asyncio.gather(self._own.score_group(prompt, replies, names, environments), *calls)
+        scorers = [scorer for name, scorer in self._group_scorers.items() if name in names and scorable]
+        calls = [scorer.score_group(prompt, scorable) for scorer in scorers]
+        await asyncio.gather(self._users.score_group(prompt, replies, names, environments), *calls)
         for (name, reply), grade in zip(wanted, grades, strict=True):
             reply.rewards[name] = await asyncio.wrap_future(grade)
 
     def _grade(self, name: str, prompt: Prompt, reply: Reply) -> float:
         """A built-in reward, against the right answer that suits the reply best."""
-        response = answers.opened_thought(prompt.text, reply.text) + reply.text  # the chat template wrote it
+        response = opened_thought(prompt.text, reply.text) + reply.text  # the chat template wrote it
         is_cut_off = not (reply.finished or reply.is_agents_text)
         if name in ("accuracy", "brevity") and is_cut_off and answers.marked(response) is None:
             return 0.0  # the last number of a reply that was cut off is not its answer
@@ -195,6 +218,6 @@ class Rewards:
 
     def close(self) -> None:
         self._graders.shutdown(wait=False, cancel_futures=True)
-        for model in self._models.values():
-            model.close()
+        for scorer in self._group_scorers.values():
+            scorer.close()
         self._workers.close()

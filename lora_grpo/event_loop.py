@@ -1,4 +1,8 @@
-"""The process's one event loop, on a thread of its own. Episodes, rewards and HTTP requests are its coroutines."""
+"""The process's one event loop, on a thread of its own. Episodes, rewards and HTTP requests are its coroutines.
+
+The main thread belongs to torch and to the other ranks. It hands work over with `start` or `run`, so thousands of
+episodes can wait at once without a thread each. A coroutine must never block, or it holds up all of them.
+"""
 
 import asyncio
 import atexit
@@ -17,6 +21,7 @@ _under_way: set[Future[Any]] = set()  # asyncio holds its tasks weakly
 
 
 def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
+    """Begin it, from any thread."""
     with _one_loop:
         future = asyncio.run_coroutine_threadsafe(work, _loop())
     _under_way.add(future)
@@ -25,6 +30,7 @@ def start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
 
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:
+    """Wait for its result, from any thread but the loop's own."""
     if threading.current_thread().name == _NAME:
         work.close()
         raise RuntimeError("the event loop cannot wait for itself: make this call with `await asyncio.to_thread(...)`")

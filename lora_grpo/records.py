@@ -1,4 +1,10 @@
-"""The types that carry data from a prompt to the loss. They need no torch."""
+"""The types that carry data from a prompt to the loss. They need no torch.
+
+A `Prompt` goes to the engine in a `Request`, and comes back as a `Group` of `Reply`s. Each later stage writes into the
+reply: the rewards their values, `grpo.py` the advantages, a teacher its columns. A reply of several turns is the same
+type, with a `mask` that is 0 at the tool and environment tokens. The engine samples it `Turn` by `Turn`, as its
+`Environment` asks.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +44,7 @@ class Prompt:
 @dataclass(frozen=True)
 class Sampling:
     n: int  # replies a prompt
-    max_tokens: int  # of a whole reply, the world's tokens included
+    max_tokens: int  # of a whole reply, tool and environment tokens included
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()  # with none, every reply runs to full length
@@ -47,13 +53,13 @@ class Sampling:
 
 @dataclass
 class Reply:
-    """All that follows a prompt: one turn of the policy, or a whole episode with the world's answers in it."""
+    """All that follows a prompt: one turn of the policy, or a whole episode with its observations."""
 
     ids: list[int]  # with the stop token, if there was one
-    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut; 0 at the world's tokens
+    logprobs: list[float]  # of log_softmax(logits / temperature), before any top-p cut; 0 where `mask` is 0
     finished: bool  # its last turn ended with a stop token or a stop string, and nothing was cut off
-    text: str = ""
-    rewards: dict[str, float] = field(default_factory=dict)
+    text: str = ""  # what the rewards read; of an episode, the last turn
+    rewards: dict[str, float] = field(default_factory=dict)  # by name, before their weights
     reward: float | None = 0.0  # None if it failed: then it has no part in its group's baseline, and no gradient
     advantage: float = 0.0
     mask: list[int] = field(default_factory=list)  # 1 where the policy wrote the token; all of them by default
@@ -68,7 +74,7 @@ class Reply:
     turn_rewards: list[float] = field(default_factory=list)  # what an environment paid for each turn
     tool_errors: int = 0
     tool_lists: dict[int, list[Any]] = field(default_factory=dict)  # results that were lists, by place in `messages`
-    overflowed: bool = False  # it was cut off since the world's answer did not fit
+    overflowed: bool = False  # it was cut off since a tool's result or an observation did not fit
     failure: str = ""  # why a reward or the environment failed on it
     blame: str = ""  # why it is the policy's own fault that it has no score. It then gets 0, or its group's lowest
     is_agents_text: bool = False  # `text` is no turn but the agent's own answer, so it is whole even if a turn was cut
@@ -93,7 +99,7 @@ class Reply:
         return [(self.prompt or prompt, self), *self.branches] if self.ids else []
 
     def fail(self, why: str, traceback: str = "") -> None:
-        """The first reason stands."""
+        """Leave it out of training, through no fault of the policy's. The first reason stands."""
         if not self.failure:
             self.reward, self.failure = None, why
             self.tracebacks["failure"] = f"{why}\n{traceback}".strip()
@@ -119,16 +125,10 @@ class Reply:
         self.mask += [1] * len(ids)
 
     def append_observation(self, ids: Sequence[int]) -> None:
-        """Append what the world said."""
+        """Append tokens that the policy did not write, and that are not trained on."""
         self.ids += ids
         self.logprobs += [0.0] * len(ids)
         self.mask += [0] * len(ids)
-
-    def cut_off(self) -> None:
-        """End it unfinished, on the policy's last token."""
-        while self.mask and not self.mask[-1]:
-            del self.ids[-1], self.logprobs[-1], self.mask[-1]
-        self.finished = False
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Turn:
     """
 
     prompt: Prompt
-    reply: Reply  # all that has followed the prompt, the world's tokens included
+    reply: Reply  # all that has followed the prompt, tool and environment tokens included
     max_tokens: int  # of this turn: at least 1, and no more than `Sampling.max_tokens` leaves
     stop_texts: tuple[str, ...] = ()  # in place of `Sampling.stop_texts`
 
@@ -159,6 +159,8 @@ class Environment(Protocol):
 
 @dataclass
 class Group:
+    """The replies to one prompt, which are compared with one another."""
+
     prompt: Prompt
     replies: list[Reply]
     version: int = 0  # steps trained into the weights that sampled it
@@ -168,14 +170,17 @@ class Group:
 
     @property
     def tied(self) -> bool:
+        """Then no reply is better than another, and the rewards give no gradient."""
         return len({reply.reward for reply in self.replies} - {None}) <= 1
 
 
 @dataclass(eq=False)
 class Request:
+    """One group, as an engine is asked for it. The engine sets `replies`."""
+
     prompt: Prompt
     seed: int
     server: int | None = None  # which of this rank's servers must answer; any, by default
     replies: Future[list[Reply]] = field(default_factory=Future)
     environments: Sequence[Environment] = ()  # one for each reply; with none, a reply is a single turn
-    longest_own_prompt: int = 0  # tokens, if the worlds choose their turns' prompts themselves
+    longest_own_prompt: int = 0  # tokens, if the environments choose their turns' prompts themselves

@@ -27,8 +27,8 @@ AGENT = f"{CALLING} --rewards agent --agent {ROOT}/tests/clients.py"  # and a fu
 def watching(file):
     """Keep the host alive over several runs. Gives a function that evaluates an expression in the user's file there."""
     with closing(Workers(1, 600)) as workers:
-        thing = workers.load(f"{file}:peek", "")
-        yield lambda expression: workers.ask("", lambda: user_files.things[thing](expression))
+        handle = workers.load(f"{file}:peek", "")
+        yield lambda expression: workers.ask("", lambda: user_files.loaded[handle](expression))
 
 
 def turns_of(reply):
@@ -43,7 +43,7 @@ def episode_gap(model, reply, temperature=1.0, pixels=None):
 
 
 def assert_plain_episodes(model, out, pixels=lambda reply: None, per_reply=False, tolerance=1e-4):
-    """A ONE_GRADIENT run has the log-probs and the gradient of plain PEFT, with the world's tokens masked."""
+    """A ONE_GRADIENT run has the log-probs and the gradient of plain PEFT, with the environment's tokens masked."""
     policy, found = plain_model(model, out / "final_ckpt"), replies(out, 1)
     weights = at_start(policy, out)
     assert sum(turns_of(reply) == 3 for reply in found) >= len(found) / 3

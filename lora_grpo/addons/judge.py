@@ -21,9 +21,9 @@ import openai
 
 from lora_grpo import event_loop
 from lora_grpo.errors import RunError
+from lora_grpo.grading.shown import final_answer, own_question, without_thinking
 from lora_grpo.records import Prompt, Reply
 from lora_grpo.text import read_text
-from lora_grpo.workers.conventions import final_answer, own_question, without_thinking
 
 if TYPE_CHECKING:
     from options import Options
@@ -53,10 +53,12 @@ _HEADERS = r"host|accept(-encoding)?|connection|content-(length|type)|user-agent
 
 
 class _NoScores(Exception):
-    pass
+    """The server answered, but with nothing that can be trusted as a verdict."""
 
 
 class Judge:
+    """A `rewards.GroupScorer`. Making it tries the address and the key, so that a mistake costs seconds."""
+
     def __init__(self, opts: Options) -> None:
         self._key = os.environ.get("JUDGE_API_KEY", "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
@@ -225,6 +227,7 @@ def _answer_in(choice: dict[str, Any]) -> str:
 
 
 def _shown(prompt: Prompt, reply: Reply) -> dict[str, Any]:
+    """A reply as the judge sees it: its answer and its earlier turns, without the policy's thinking."""
     turns = [*own_question(prompt, reply), *map(_without_thought, reply.messages[:-1])]
     earlier = {"earlier_turns": turns} if turns else {}
     return earlier | {"text": final_answer(prompt, reply)} | ({} if reply.finished else {"was_cut_off": True})

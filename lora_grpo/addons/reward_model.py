@@ -20,9 +20,9 @@ from jinja2 import TemplateError
 from lora_grpo import ranks
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError, first_line, notice
+from lora_grpo.grading.shown import final_answer, own_question
 from lora_grpo.model import adapter_files
 from lora_grpo.records import Prompt, Reply
-from lora_grpo.workers.conventions import final_answer, own_question
 
 if TYPE_CHECKING:
     from options import Options
@@ -31,6 +31,8 @@ _TOKENS = 4096  # of a batch, with its padding, unless --micro_train_tokens says
 
 
 class RewardModel:
+    """A `rewards.GroupScorer`."""
+
     def __init__(self, opts: Options) -> None:
         """This checks all but the weights, which `load` reads."""
         self._name = os.path.expanduser(opts.reward_pretrain)
@@ -79,6 +81,7 @@ class RewardModel:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def _score_group(self, prompt: Prompt, replies: Sequence[Reply]) -> None:
+        """A reply that is too long is the policy's fault, unless the question alone leaves no room."""
         rows = [self._tokens(prompt, reply, final_answer(prompt, reply)) for reply in replies]
         logits: dict[tuple[int, ...], float] = {}
         # Equal replies are scored once: rounding would part them, and a group's deviation would magnify that.

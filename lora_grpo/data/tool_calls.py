@@ -1,6 +1,8 @@
 """The tool calls in one turn of the policy, read in the model's own format.
 
-A call's arguments in the types that the tool's schema names, however the model spelt them.
+A `Format` finds the calls in a turn and parses each; `FORMATS`, at the end, has one for each family. `typed` then gives
+the arguments the types that the tool's schema names, however the model spelt them. The text is a model's, so it may be
+anything: a call that cannot be read becomes a `Call` with an `error` for the model, and never an exception.
 """
 
 import ast
@@ -14,8 +16,135 @@ from typing import Any
 from transformers.utils.chat_parsing import parse_response
 
 from lora_grpo.errors import first_line
+from lora_grpo.grading import thinking
+from lora_grpo.grading.thinking import ThinkingMarkup
 
 Schema = dict[str, Any]
+Message = dict[str, Any]
+
+_MOST_DEPTH = 50  # a model that repeats `[` must not overflow the stack of whatever copies or saves its call
+_JSON = json.JSONDecoder(strict=False)  # models write real newlines in strings
+
+
+@dataclass
+class Call:
+    name: str = "unknown"
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str = ""  # why it cannot be run
+
+    @property
+    def parses(self) -> bool:
+        """It may still have arguments of the wrong types."""
+        return bool(self.arguments) or not self.error
+
+
+@dataclass
+class ParsedMessage:
+    """One turn of the policy, as it is read."""
+
+    content: str  # without the calls that parse
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        functions = [{"name": call.name, "arguments": call.arguments} for call in self.calls if call.parses]
+        if functions:
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        return message
+
+
+Parsed = tuple[list[Call], int]  # and where in the text they end
+
+
+@dataclass(frozen=True)
+class Format:
+    """One family's way to write a call. Its parser finds the call's end, since a value may spell the closing tag."""
+
+    opening: str  # a pattern, with the group `name` if that stands before the arguments
+    parse: Callable[[re.Match[str], Sequence[Schema]], Parsed]
+    closing: str = ""  # a pattern; the end of the turn does as well
+    thought: ThinkingMarkup = thinking.THINK  # a call within a thought is not read
+
+    def read(self, text: str, before: str, schemas: Sequence[Schema]) -> ParsedMessage:
+        """`before` is the chat up to the turn, in which the template may have opened a thought."""
+        opens, closes = self.thought.opens, self.thought.closes
+        position = 0
+        if before.rstrip().endswith(opens):
+            position = text.find(closes) if closes in text else len(text)
+        thought = rf"(?P<thought>{re.escape(opens)}.*?(?:{re.escape(closes)}|\Z))"
+        opening = re.compile(f"{thought}|{self.opening}", re.DOTALL)
+        closing = re.compile(rf"(.*?)(?:{self.closing}|\Z)", re.DOTALL)
+        calls, kept, kept_from = [], [], 0
+        while match := opening.search(text, position):
+            position = match.end()
+            if match["thought"]:
+                continue
+            try:
+                found, position = self.parse(match, schemas)
+                rest, end = _up_to(closing, text, position)
+                if rest.strip():
+                    raise ValueError(f"{rest.strip()[:20]!r} has no place in it")
+            except (ValueError, RecursionError) as error:
+                calls.append(_broken(error))
+                position = max(_up_to(closing, text, position)[1], match.start() + 1)
+            else:
+                calls += found
+                kept.append(text[kept_from : match.start()])
+                position = kept_from = end
+        content = "".join(kept) + text[kept_from:]
+        return ParsedMessage(content.strip() if kept else content, calls)
+
+
+def read_described(template: dict[str, Any], text: str, before: str, schemas: Sequence[Schema]) -> ParsedMessage:
+    """By a tokenizer's `response_template`. `text` ends with its stop token. One broken call spoils the turn's all."""
+    try:
+        message = parse_response(text, template, prefix=before)
+        calls = [_from_object(call, schemas) for call in message.get("tool_calls", [])]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        return ParsedMessage(text, [_broken(error)])
+    return ParsedMessage(message.get("content", ""), calls)
+
+
+def _up_to(pattern: re.Pattern[str], text: str, position: int) -> tuple[str, int]:
+    """The first group and the end of a pattern that matches anywhere."""
+    match = pattern.match(text, position)
+    assert match
+    return match[1], match.end()
+
+
+def _broken(error: Exception) -> Call:
+    return Call(error=f"the call does not parse: {first_line(error)}")
+
+
+def _from_object(call: Any, schemas: Sequence[Schema], are_texts: bool = False) -> Call:
+    """A call from its JSON object. With arguments of the wrong types it still parses, but has an `error`."""
+    if isinstance(call, dict) and isinstance(call.get("function"), dict):  # as in OpenAI's API
+        call = call["function"]
+    if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
+        raise ValueError("it must be an object with a name and arguments")
+    name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
+    if isinstance(arguments, str):  # as in OpenAI's API
+        arguments = _JSON.decode(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments must be an object")
+    functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
+    try:
+        result = Call(name, typed(arguments, functions.get(name, {}).get("parameters", {}), are_texts))
+    except ValueError as error:
+        result = Call(name, arguments, str(error))
+    if _depth(result.arguments) > _MOST_DEPTH:
+        raise ValueError(f"its arguments nest more than {_MOST_DEPTH} deep")
+    return result
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+# Arguments, in the types of their schema
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -44,6 +173,7 @@ def typed(arguments: dict[str, Any], parameters: Schema, are_texts: bool) -> dic
 
 
 def _converted(value: Any, schema: Schema, is_text: bool = False) -> Any:
+    """The likeliest reading of a value that fits some member of its schema. Raises `ValueError` if none does."""
     options = _options(schema)
     if isinstance(value, str) and all(option["type"] == "string" for option in options):
         return value
@@ -115,127 +245,7 @@ def _fitted(value: Any, option: Schema) -> Any:
     return value
 
 
-Message = dict[str, Any]
-
-_MOST_DEPTH = 50  # a model that repeats `[` must not overflow the stack of whatever copies or saves its call
-_JSON = json.JSONDecoder(strict=False)  # models write real newlines in strings
-
-
-@dataclass
-class Call:
-    name: str = "unknown"
-    arguments: dict[str, Any] = field(default_factory=dict)
-    error: str = ""  # why it cannot be run
-
-    @property
-    def parses(self) -> bool:
-        """It may still have arguments of the wrong types."""
-        return bool(self.arguments) or not self.error
-
-
-@dataclass
-class ParsedMessage:
-    """One turn of the policy, as it is read."""
-
-    content: str  # without the calls that parse
-    calls: list[Call] = field(default_factory=list)
-
-    @property
-    def message(self) -> Message:
-        message: Message = {"role": "assistant", "content": self.content}
-        functions = [{"name": call.name, "arguments": call.arguments} for call in self.calls if call.parses]
-        if functions:
-            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
-        return message
-
-
-Parsed = tuple[list[Call], int]  # and where in the text they end
-
-
-@dataclass(frozen=True)
-class Format:
-    """One family's way to write a call. Its parser finds the call's end, since a value may spell the closing tag."""
-
-    opening: str  # a pattern, with the group `name` if that stands before the arguments
-    parse: Callable[[re.Match[str], Sequence[Schema]], Parsed]
-    closing: str = ""  # a pattern; the end of the turn does as well
-    thought: tuple[str, str] = ("<think>", "</think>")
-
-    def read(self, text: str, before: str, schemas: Sequence[Schema]) -> ParsedMessage:
-        """`before` is the chat up to the turn, in which the template may have opened a thought."""
-        opens, closes = self.thought
-        position = 0
-        if before.rstrip().endswith(opens):
-            position = text.find(closes) if closes in text else len(text)
-        thought = rf"(?P<thought>{re.escape(opens)}.*?(?:{re.escape(closes)}|\Z))"
-        opening = re.compile(f"{thought}|{self.opening}", re.DOTALL)
-        closing = re.compile(rf"(.*?)(?:{self.closing}|\Z)", re.DOTALL)
-        calls, kept, kept_from = [], [], 0
-        while match := opening.search(text, position):
-            position = match.end()
-            if match["thought"]:
-                continue
-            try:
-                found, position = self.parse(match, schemas)
-                rest, end = _up_to(closing, text, position)
-                if rest.strip():
-                    raise ValueError(f"{rest.strip()[:20]!r} has no place in it")
-            except (ValueError, RecursionError) as error:
-                calls.append(_broken(error))
-                position = max(_up_to(closing, text, position)[1], match.start() + 1)
-            else:
-                calls += found
-                kept.append(text[kept_from : match.start()])
-                position = kept_from = end
-        content = "".join(kept) + text[kept_from:]
-        return ParsedMessage(content.strip() if kept else content, calls)
-
-
-def read_described(template: dict[str, Any], text: str, before: str, schemas: Sequence[Schema]) -> ParsedMessage:
-    """By a tokenizer's `response_template`. `text` ends with its stop token. One broken call spoils the turn's all."""
-    try:
-        message = parse_response(text, template, prefix=before)
-        calls = [_from_object(call, schemas) for call in message.get("tool_calls", [])]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        return ParsedMessage(text, [_broken(error)])
-    return ParsedMessage(message.get("content", ""), calls)
-
-
-def _up_to(pattern: re.Pattern[str], text: str, position: int) -> tuple[str, int]:
-    """The first group and the end of a pattern that matches anywhere."""
-    match = pattern.match(text, position)
-    assert match
-    return match[1], match.end()
-
-
-def _broken(error: Exception) -> Call:
-    return Call(error=f"the call does not parse: {first_line(error)}")
-
-
-def _from_object(call: Any, schemas: Sequence[Schema], are_texts: bool = False) -> Call:
-    if isinstance(call, dict) and isinstance(call.get("function"), dict):  # as in OpenAI's API
-        call = call["function"]
-    if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
-        raise ValueError("it must be an object with a name and arguments")
-    name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
-    if isinstance(arguments, str):  # as in OpenAI's API
-        arguments = _JSON.decode(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("its arguments must be an object")
-    functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
-    try:
-        result = Call(name, typed(arguments, functions.get(name, {}).get("parameters", {}), are_texts))
-    except ValueError as error:
-        result = Call(name, arguments, str(error))
-    if _depth(result.arguments) > _MOST_DEPTH:
-        raise ValueError(f"its arguments nest more than {_MOST_DEPTH} deep")
-    return result
-
-
-def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+# Each family's syntax
 
 
 def _json(match: re.Match[str], schemas: Sequence[Schema]) -> Parsed:
@@ -320,9 +330,9 @@ HARMONY = Format(
     rf"to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>\s*",
     _named_json,
     r"<\|call\|>|<\|end\|>",
-    ("<|channel|>analysis<|message|>", "<|end|>"),
+    thinking.HARMONY,
 )
-GEMMA = Format(rf"<\|tool_call>call:{_NAME}", _gemma, r"<tool_call\|>", ("<|channel>thought", "<channel|>"))
+GEMMA = Format(rf"<\|tool_call>call:{_NAME}", _gemma, r"<tool_call\|>", thinking.GEMMA)
 GLM = Format(rf"<tool_call>\s*{_NAME}?", _glm, "</tool_call>")
-MISTRAL = Format(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]\s*", _named_json, thought=("[THINK]", "[/THINK]"))
+MISTRAL = Format(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]\s*", _named_json, thought=thinking.MISTRAL)
 FORMATS = (TAGGED, LLAMA, HARMONY, GEMMA, GLM, MISTRAL)

@@ -1,8 +1,10 @@
 """What a chat template puts between two turns of the policy, and how it writes a call.
 
-Templates rewrite the past: they drop earlier thinking, and move the system text. So no sampled turn
-is ever rendered again. A stand-in that ends in a mark takes its place, and what the template writes
-after the mark is all that is tokenised.
+Templates rewrite the past: they drop earlier thinking, and move the system text. So no sampled turn is ever rendered
+again. A stand-in that ends in a mark takes its place, and what the template writes after the mark is all that is
+tokenised. The *answers* to a turn are the messages that follow it: tool results, or an observation as a user's turn.
+
+Episodes and the warm-up's examples share this, so that both put the same tokens there. A plain run does not import it.
 """
 
 import itertools
@@ -17,7 +19,7 @@ from lora_grpo.data import tool_calls
 from lora_grpo.data.chat import CUT, Chat
 from lora_grpo.data.tool_calls import Call, Message, ParsedMessage, Schema
 from lora_grpo.errors import RunError, first_line
-from lora_grpo.grading.answers import conclusion
+from lora_grpo.grading.thinking import conclusion
 from lora_grpo.records import Prompt
 
 _MARK = "Kx4endOfTurn9"
@@ -29,7 +31,7 @@ _ADVICE = "Give a --chat_template that has, such as examples/tools.jinja for Cha
 
 @dataclass(frozen=True)
 class _Seam:
-    """What follows the mark before the world speaks."""
+    """What follows the mark before the answers to that turn."""
 
     rest_of_turn: str  # the end of a call's syntax, which the policy has written in its own way
     closer: str  # the token that ends the turn, if the template has one
@@ -71,23 +73,23 @@ class TurnTemplate:
                 return ParsedMessage(turn.content.removesuffix(stop_token), turn.calls)
         return turns[0]
 
-    def exchange(self, answers: Sequence[Message], said: str = "...") -> list[Message]:
-        """A stand-in for a turn of the policy, and the world's answers to it."""
+    def exchange(self, answers: Sequence[Message], content: str = "...") -> list[Message]:
+        """A stand-in for a turn of the policy, and the answers to it."""
         answers = self.guarded(answers)
         results = list(itertools.takewhile(lambda answer: answer["role"] == "tool", answers))
         if not results:
-            return [{"role": "assistant", "content": said}, *answers]
+            return [{"role": "assistant", "content": content}, *answers]
         requests = []
         for number, result in enumerate(results, 1):
             name, left = result["name"], len(results) - number
             call_id = f"call{left:05d}"  # Mistral's templates want nine characters, and write them after the mark
-            function = {"name": name, "arguments": {} if left else {"value": said}}
+            function = {"name": name, "arguments": {} if left else {"value": content}}
             requests.append({"type": "function", "id": call_id, "function": function})
             result["tool_call_id"] = call_id
         if not self._writes_several_calls:
             requests = requests[-1:]
-        content = "" if self._writes_calls else said
-        return [{"role": "assistant", "content": content, "tool_calls": requests}, *answers]
+        words = "" if self._writes_calls else content
+        return [{"role": "assistant", "content": words, "tool_calls": requests}, *answers]
 
     def guarded(self, messages: Sequence[Message]) -> list[Message]:
         """`Chat` guards special tokens. A tool must not forge `</tool_response>` either, which is often not one."""
@@ -142,9 +144,9 @@ class TurnTemplate:
     def opening(self, name: str, before: str) -> list[int]:
         """The tokens with which a turn after `before` must begin, to call this tool; with no name, any."""
         head, tail = self._call
-        opens, closes = (self._format or tool_calls.TAGGED).thought
-        if before.rstrip().endswith(opens) and closes not in head:
-            head = f"{closes}\n{head}"
+        thought = (self._format or tool_calls.TAGGED).thought
+        if before.rstrip().endswith(thought.opens) and thought.closes not in head:
+            head = f"{thought.closes}\n{head}"
         # They are cut from a whole call, so that they are the tokens that the policy would write itself.
         ids = self._chat.encode(head + (name or self._schemas[0]["function"]["name"]) + tail)
         lengths = [len(self._chat.tokenizer.decode(ids[:count])) for count in range(1, len(ids) + 1)]
@@ -155,7 +157,7 @@ class TurnTemplate:
     def apart(self, text: str, content: str, before: str) -> tuple[str, str]:
         """The thinking in a turn's `text`, and its `content` without that."""
         before = before.removesuffix(self._chat.reply_prefix).rstrip()
-        for opens, closes in (one.thought for one in tool_calls.FORMATS):
+        for opens, closes in ((one.thought.opens, one.thought.closes) for one in tool_calls.FORMATS):
             opened = opens if before.endswith(opens) else ""
             if opens in opened + text:
                 thought = (opened + text).partition(opens)[2].partition(closes)[0]
@@ -168,6 +170,7 @@ class TurnTemplate:
     # What follows is found out once, by trying the template.
 
     def _try_tools(self) -> None:
+        """Have the template write a call, and find the `Format` that reads it back."""
         name = self._schemas[0]["function"]["name"]
         if self._chat.render(_QUESTION, self._schemas) == self._chat.render(_QUESTION):
             raise RunError(f"the chat template has no place for tools. {_ADVICE}")
@@ -203,6 +206,7 @@ class TurnTemplate:
         return self._chat.render([*_QUESTION, *self.exchange(answers, _MARK)], self._schemas)
 
     def _find_seam(self, answer: Message) -> _Seam:
+        """Split what stands between a marked turn and this answer into the turn's own end and the rest."""
         gap, shown, _ = self._tried(answer).partition(_MARK)[2].partition(_ANSWER)
         if not shown:
             kind = "tool results" if answer["role"] == "tool" else "further turns"

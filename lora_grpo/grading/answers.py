@@ -1,5 +1,6 @@
-"""Find the one answer that a reply gives. `lora_grpo/grading/equality.py` decides whether it equals the gold answer.
+"""Find the one answer that a reply gives. `equality` decides whether it equals the gold answer.
 
+Exactly one answer is read, so that a reply gains nothing by listing several. docs/rewards.md has the rules.
 A whole reply is only ever searched for markers, in linear time. Every other pattern sees `LONGEST` characters.
 """
 
@@ -7,18 +8,8 @@ import re
 
 from lora_grpo.grading import equality, notation
 from lora_grpo.grading.notation import LINK, LONGEST
+from lora_grpo.grading.thinking import conclusion
 
-# Patterns for what opens a thought, and for what opens the answer after it.
-_THOUGHTS = [
-    (r"<think>", r"</think>"),
-    (r"<thinking>", r"</thinking>"),
-    (r"\[THINK\]", r"\[/THINK\]"),  # Mistral
-    (r"<\|channel>thought", r"<channel\|>"),  # Gemma 4
-    (r"<\|channel\|>(?!final)(?:analysis<\|message\|>)?", r"<\|channel\|>final.{0,40}?<\|message\|>"),  # gpt-oss
-    (r"to=self<\|message\|>", r"to=user<\|message\|>"),  # Muse
-    (r"<\|content_thinking\|>", r"<\|content_text\|>"),  # Inkling
-]
-_END_OF_MESSAGE = r"<\|(?:end|return|end_message)\|>"
 _BOX = r"\\(?:boxed|fbox|framebox) ?\{"
 _STATED = (
     r"(?i)(?:(?<!this )\banswer|\b(?:correct|right|best) (?:option|choice))(?:\*\*)?(?: is\b:?| ?[:=])"
@@ -84,16 +75,6 @@ def last_box(text: str) -> str | None:
     return None if braced is None else braced.strip()
 
 
-def opened_thought(prompt: str, response: str) -> str:
-    """The markup with which the prompt opened a thought that the reply goes on with; else nothing."""
-    for opening, _ in _THOUGHTS:
-        for match in list(re.finditer(opening, prompt))[-1:]:
-            reply_prefix = prompt[match.end() :].strip()  # it ends the prompt, and begins the reply too
-            if response.lstrip().startswith(reply_prefix) and not re.match(opening, response.lstrip()):
-                return match[0]
-    return ""
-
-
 def _up_to_closing_brace(text: str, start: int) -> str | None:
     depth, tail = 1, text[start : start + LONGEST]
     for brace in re.finditer(r"\\.|[{}]", tail):
@@ -119,13 +100,6 @@ def _last_boxes(text: str) -> str | None:
         items.insert(0, content.strip())
         next_start = box.start()
     return ", ".join(dict.fromkeys(items)) if items else None
-
-
-def conclusion(text: str) -> str:
-    """What is not thinking. A thought that never closes takes the rest of the reply with it."""
-    for opening, closing in _THOUGHTS:
-        text = re.split(opening, re.split(closing, text)[-1])[0]
-    return re.split(_END_OF_MESSAGE, text)[0]
 
 
 def _tagged(text: str) -> str | None:
@@ -175,6 +149,7 @@ def _clause(statement: str) -> str:
 
 
 def _in_prose(text: str) -> str | None:
+    """The answer of a text that marks none: an option, a stated value, a short reply itself, or the last value."""
     text = notation.plain_signs(text).strip()
     statements = _statements(text)
     ending = statements[-1] if statements else text[:LONGEST].strip("*")

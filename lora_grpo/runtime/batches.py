@@ -1,4 +1,8 @@
-"""Groups on their way from the engine: waiting for them on every rank, and how many replies may fail."""
+"""Groups on their way from the engine: waiting for them on every rank, and how many replies may fail.
+
+Each rank has a share of a batch sampled and scored, and then all ranks exchange their groups. An error travels the
+same way, so that no rank is left waiting for one that has raised.
+"""
 
 import hashlib
 from collections import Counter
@@ -23,6 +27,8 @@ class PendingBatch:
         progress.follow(self._places, "groups")  # from now, since an engine may sample before `submit` returns
 
     def add(self, place: int, group: Awaitable[Group]) -> None:
+        """Start the coroutine that gives the scored group at this place in `rows`."""
+
         async def timed() -> Group:
             scored = await group
             self.seconds = perf_counter() - self._began
@@ -38,7 +44,7 @@ class PendingBatch:
             for scored in as_completed(self._places):
                 mine[self._places[scored]] = group = scored.result()
                 if _failures([group]) and len(_failures([*mine.values()])) > self._may_fail:
-                    break
+                    break  # `check` will raise, so the rest need not be waited for
         except RunError as error:
             self.error = error
         by_place: dict[int, Group] = {}
@@ -50,6 +56,7 @@ class PendingBatch:
         return [by_place[place] for place in sorted(by_place)]
 
     def check(self, groups: list[Group]) -> None:
+        """Stop the run if too many replies have failed."""
         if len(failures := _failures(groups)) > self._may_fail:
             raise RunError(f"more than a quarter of {self._replies} replies failed. The first: {failures[0]}")
 
@@ -59,7 +66,10 @@ def _failures(groups: list[Group]) -> list[str]:
 
 
 def seeds(seed: int, key: Any, rows: list[int]) -> list[int]:
-    """One for each row. A small source may stand in a batch twice, and then gets other replies the second time."""
+    """One for each row, whichever rank samples it.
+
+    A small source may stand in a batch twice, and then gets other replies the second time.
+    """
     found: list[int] = []
     earlier: Counter[int] = Counter()
     for row in rows:

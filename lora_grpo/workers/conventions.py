@@ -1,4 +1,8 @@
-"""How the host calls a user's reward, and what its result means: as in TRL, as in verl, or in our own way."""
+"""How the host calls a user's reward, and what its result means: as in TRL, as in verl, or in our own way.
+
+The names of a function's parameters tell its convention, so a reward that was written for another trainer runs
+unchanged. `user_rewards` makes each convention's arguments in the trainer, and sends one of the `as_...` functions.
+"""
 
 import inspect
 import math
@@ -7,8 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lora_grpo.grading import answers
-from lora_grpo.records import Prompt, Reply
 from lora_grpo.workers import user_files
 from lora_grpo.workers.faults import Refusal
 from lora_grpo.workers.host import result_of
@@ -31,27 +33,11 @@ class Progress:
     max_steps: int = 0
 
 
-def own_question(prompt: Prompt, reply: Reply) -> list[dict[str, Any]]:
-    """The messages that an agent opened with, if its row asks nothing. A judge and a reward model need them."""
-    is_asked = any(message["role"] == "user" and message["content"] for message in prompt.messages)
-    return reply.prompt.messages if reply.prompt and not is_asked else []
-
-
-def final_answer(prompt: Prompt, reply: Reply) -> str:
-    """A reply's text as its reader gets it. A score for the thinking would teach the policy to perform there."""
-    return without_thinking(answers.opened_thought(prompt.text, reply.text) + reply.text)
-
-
-def without_thinking(text: str) -> str:
-    conclusion = answers.conclusion(text)
-    return text if conclusion == text else conclusion.strip()
-
-
 @dataclass
-class Scorer:
+class RewardSignature:
     """A user's function, as its parameters describe it."""
 
-    thing: int
+    handle: int
     parameters: list[str]
     takes_row: bool
 
@@ -60,9 +46,9 @@ class Scorer:
         return bool(_TRL & set(self.parameters))
 
 
-def describe(thing: int) -> Scorer:
+def describe(handle: int) -> RewardSignature:
     """Refuse a function that fits no convention, or that ours would call with its arguments shifted."""
-    function = user_files.things[thing]
+    function = user_files.loaded[handle]
     signature = inspect.signature(function)
     names, parameters = list(signature.parameters), list(signature.parameters.values())
     if not (_TRL & set(names) or "solution_str" in names):
@@ -75,21 +61,22 @@ def describe(thing: int) -> Scorer:
             raise Refusal(f"takes ({', '.join(names)})", f"but a reward takes {_SIGNATURES}")
     # In a scorer such as `(prediction, truth, partial_credit=0.1)`, the third parameter is a setting.
     has_setting = len(parameters) > 2 and isinstance(parameters[2].default, int | float | str)
-    return Scorer(thing, names, not has_setting)
+    return RewardSignature(handle, names, not has_setting)
 
 
-def as_ours(thing: int, *args: Any) -> list[Scores]:
-    return [as_scores(result_of(user_files.things[thing], *args), {})]
+def as_ours(handle: int, *args: Any) -> list[Scores]:
+    return [as_scores(result_of(user_files.loaded[handle], *args), {})]
 
 
-def as_in_verl(thing: int, offered: dict[str, Any]) -> list[Scores]:
-    return [as_scores(_with_keywords(user_files.things[thing], offered), {})]
+def as_in_verl(handle: int, offered: dict[str, Any]) -> list[Scores]:
+    return [as_scores(_with_keywords(user_files.loaded[handle], offered), {})]
 
 
 def as_in_trl(
-    thing: int, offered: dict[str, Any], chats: dict[str, Any], texts: dict[str, Any], environments: list[int]
+    handle: int, offered: dict[str, Any], chats: dict[str, Any], texts: dict[str, Any], environments: list[int]
 ) -> list[Scores]:
-    function, count = user_files.things[thing], len(chats["completions"])
+    """One call for a whole group. Prompts and completions are `texts` if there are any, and else `chats`."""
+    function, count = user_files.loaded[handle], len(chats["completions"])
     logged: dict[str, list[Any]] = {}
     offered["log_metric"] = lambda name, value: logged.update({name: [value] * count})
     offered["log_extra"] = lambda column, values: logged.update({column: list(values)})
@@ -108,9 +95,8 @@ def as_in_trl(
     scores = []
     for place, value in enumerate(values):
         parts = {name: column[place] for name, column in logged.items() if len(column) == count}
-        scores.append(
-            as_scores(None if isinstance(value, float) and math.isnan(value) else value, parts)
-        )  # as TRL does
+        is_nan = isinstance(value, float) and math.isnan(value)  # which TRL takes for None
+        scores.append(as_scores(None if is_nan else value, parts))
     return scores
 
 
@@ -127,6 +113,7 @@ def _with_keywords(function: Any, offered: dict[str, Any]) -> Any:
 
 
 def as_scores(value: Any, parts: dict[str, Any]) -> Scores:
+    """What a reward returned for one reply, with the `parts` that it has logged besides."""
     if isinstance(value, Mapping):
         if "score" not in value:
             raise Refusal(f"returned a dict of {', '.join(map(str, value))}", "it must return a dict with a score")

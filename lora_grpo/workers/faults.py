@@ -1,4 +1,8 @@
-"""What went wrong in the user's code, as text that may be logged or shown to the model."""
+"""What went wrong in the user's code, as text that may be logged or shown to the model.
+
+An exception cannot leave the host, since its class may be the user's. A `Fault` goes in its place. It names the user's
+own line, and holds nothing that looks like a key or a login: its text may end up in a shared log, or in a reply.
+"""
 
 import os
 import re
@@ -77,6 +81,7 @@ def words(error: BaseException) -> str:
 
 
 def without_secrets(text: str) -> str:
+    """With stars for the values of secret variables, URLs' logins and queries, and what looks like a key."""
     for name, value in os.environ.items():
         if len(value) >= 8 and re.search(rf"{_SECRET_NAME}$", name, re.I):
             text = text.replace(value, "***")

@@ -1,5 +1,8 @@
 """The host's main program. It runs each call in a thread, and awaits `async` ones on the main thread's event loop.
 
+A call that sets a signal handler is made again on the main thread. One whose time is up gets an exception raised in
+its thread. The clocks are the trainer's (see `process`), since a host that is stuck could not read its own.
+
 It is told (number, "thread" or "main", a pickled function with its arguments) and (number, "stop", None).
 It says (number, "began", its thread), (number, "ended", outcome), (number, "stopping", the user's line) and "beat".
 """
@@ -47,7 +50,7 @@ class _Stopped(BaseException):
 
 
 @dataclass
-class _Call:
+class _RunningCall:
     thread: int = field(default_factory=threading.get_ident)
     awaitable: Any = None
     awaited: Future[Any] | None = None
@@ -80,12 +83,12 @@ def _watched_signal(number: Any, handler: Any) -> Any:
     return _set_handler(number, handler)
 
 
-class _Host:
+class _HostMain:
     def __init__(self, socket: int) -> None:
         os.set_inheritable(socket, False)
         self._reader, self._writer = os.fdopen(socket, "rb"), os.fdopen(os.dup(socket), "wb")
         self._writing, self._stopping = threading.Lock(), threading.Lock()
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _RunningCall] = {}
         self._for_main: asyncio.Queue[Any] = asyncio.Queue()
         self._for_threads: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._idle_threads = threading.Semaphore(0)
@@ -115,6 +118,7 @@ class _Host:
                 self._send(0, "beat", None)
 
     def _listen(self) -> None:
+        """Hand out the trainer's orders. A thread is started only when all others are busy."""
         try:
             while header := self._reader.read(HEADER):
                 number, order, request = pickle.loads(self._reader.read(int.from_bytes(header)))
@@ -139,7 +143,8 @@ class _Host:
             self._send(number, "ended", outcome)
 
     def _outcome(self, number: int, request: bytes) -> Any:
-        call = _current.call = _Call()
+        """Make a call in this thread. Gives its result, a `Fault`, or the class `NeedsMainThread`."""
+        call = _current.call = _RunningCall()
         self._send(number, "began", (call.thread, threading.get_native_id()))
         try:
             try:
@@ -196,4 +201,4 @@ def main() -> None:
     signal.signal = _watched_signal  # type: ignore[assignment]
     _loop = asyncio.new_event_loop()
     asyncio.set_event_loop(_loop)
-    _Host(int(socket)).serve()
+    _HostMain(int(socket)).serve()

@@ -1,6 +1,11 @@
-"""Hosts that come back after they were ended, and several of them for calls that each need a main thread.
+"""A host as the trainer sees it: its calls, their clocks, and its end.
 
-One host process, as the trainer sees it: its calls, their clocks, and its end.
+Many calls share one interpreter, so the hard part is whom to blame. The host sends a beat while its event loop is free.
+When the beats cease, only the call whose thread uses the processor is charged for the time. An overdue call is first
+told to stop; if it cannot, the process is killed, and its other calls raise `Interrupted` and are made again.
+
+`Process` is one such process. A `RestartingHost` starts the next, and a `HostPool` has several for calls that each
+need a main thread.
 """
 
 import asyncio
@@ -51,7 +56,7 @@ def never() -> bool:
 
 
 @dataclass(eq=False)
-class _Call:
+class _SentCall:
     seconds: float  # that it may take
     is_waiting: Waiting
     outcome: asyncio.Future[Any] = field(default_factory=asyncio.Future)
@@ -69,7 +74,7 @@ class Process:
         folder = tempfile.mkdtemp(prefix="lora-grpo-")
         self._stacks = Path(folder, "stacks")
         self._stacks.touch()
-        self._calls: dict[int, _Call] = {}  # those that were given up too, until they end
+        self._calls: dict[int, _SentCall] = {}  # those that were given up too, until they end
         self._numbers = itertools.count(1)
         self._has_beaten = False
         self._stops = 0  # that the host has carried out
@@ -102,7 +107,7 @@ class Process:
             raise Interrupted
         number, request = next(self._numbers), cloudpickle.dumps((function, args))
         self._writer.write(host.framed((number, "main" if on_main else "thread", request)))
-        call = self._calls[number] = _Call(seconds, is_waiting)
+        call = self._calls[number] = _SentCall(seconds, is_waiting)
         try:
             return await call.outcome
         finally:
@@ -143,6 +148,7 @@ class Process:
                         call.line.set_result("")
 
     async def _keep_time(self) -> None:
+        """At each tick, see whether the host lives and beats, and count the tick against its calls."""
         heard = time.monotonic()
         while self.is_alive:
             self._has_beaten = False
@@ -156,7 +162,7 @@ class Process:
                 return self._end()  # a call that was given up is holding the others up
             self._charge(await self._busiest() if is_silent else None)
 
-    def _charge(self, holder: _Call | None) -> None:
+    def _charge(self, holder: _SentCall | None) -> None:
         """While one call holds the interpreter, the others' clocks stand still. So do those of calls that queue."""
         begun = [call for call in self._calls.values() if call.thread and not call.is_overdue]
         charged = {holder} if holder else set(begun or self._calls.values())
@@ -172,7 +178,7 @@ class Process:
             call.is_overdue = True
             event_loop.start(self._give_up(number, call))
 
-    async def _busiest(self) -> _Call | None:
+    async def _busiest(self) -> _SentCall | None:
         """The call whose thread uses the processor, if one does."""
         calls = {call.thread[1]: call for call in self._calls.values() if call.thread}
         with suppress(psutil.Error):
@@ -187,7 +193,8 @@ class Process:
     def _processor_seconds(self) -> dict[int, float]:
         return {one.id: one.user_time + one.system_time for one in psutil.Process(self._child.pid).threads()}
 
-    async def _give_up(self, number: int, call: _Call) -> None:
+    async def _give_up(self, number: int, call: _SentCall) -> None:
+        """Stop an overdue call, or else kill the process. Either way its fault names the line that it was at."""
         self._writer.write(host.framed((number, "stop", None)))
         stops = None
         while stops != self._stops and not call.line.done():  # among many busy threads, each stop takes a while
@@ -211,6 +218,7 @@ class Process:
         return ""
 
     def _crashed(self) -> None:
+        """A call that was alone is to blame. Several are all suspects."""
         begun = [call for call in self._calls.values() if call.thread] or list(self._calls.values())
         if len(begun) == 1 and not begun[0].is_overdue:
             fault = Fault(f"ended its process with status {self._child.returncode}", kind="crash")
@@ -236,7 +244,7 @@ _MOST_HOSTS = 4  # each holds its own copy of sympy, or of the user's files
 Load = tuple[str, Callable[..., None], tuple[Any, ...]]  # its name in an error, a function, and its arguments
 
 
-class Host:
+class RestartingHost:
     """A process that has made every call in `loads`, which may grow. When it ends, the next takes its place."""
 
     def __init__(self, loads: list[Load]) -> None:
@@ -264,15 +272,19 @@ class Host:
         yield
 
 
-class Pool:
+class HostPool:
+    """Hosts with the same loads. Each starts when it is first needed."""
+
     def __init__(self, loads: list[Load]) -> None:
-        self.hosts = [Host(loads) for _ in range(min(_MOST_HOSTS, os.cpu_count() or 1))]
-        self._free: asyncio.LifoQueue[Host] = asyncio.LifoQueue()  # so that no more start than are needed at once
+        self.hosts = [RestartingHost(loads) for _ in range(min(_MOST_HOSTS, os.cpu_count() or 1))]
+        self._free: asyncio.LifoQueue[RestartingHost] = (
+            asyncio.LifoQueue()
+        )  # so that no more start than are needed at once
         for one in reversed(self.hosts):
             self._free.put_nowait(one)
 
     @asynccontextmanager
-    async def free_host(self) -> AsyncIterator[Host]:
+    async def free_host(self) -> AsyncIterator[RestartingHost]:
         host = await self._free.get()
         try:
             yield host

@@ -1,4 +1,9 @@
-"""Load the user's functions and classes in the host. A file's folder comes first on the path, as a script's does."""
+"""Load the user's functions and classes in the host. A file's folder comes first on the path, as a script's does.
+
+Most of this is about names. The user's files may be called what ours are (`rewards.py`), what a library is
+(`math_verify.py`), or what those in another of their folders are (`utils.py`). Libraries keep their names. A file whose
+name is taken is imported through an alias of its folder. docs/rewards.md, "Your files' names", has what users see.
+"""
 
 import functools
 import hashlib
@@ -16,7 +21,7 @@ from lora_grpo.workers.faults import Refusal, is_library
 
 OURS = Path(__file__).resolve().parents[2]  # the folder of the recipe's top-level files
 
-things: list[Any] = []  # the trainer knows each by its place here
+loaded: list[Any] = []  # functions and classes; a place here is a handle
 instances: dict[int, Any] = {}  # of the environment, by their keys
 aliases = Path()  # the host sets it to a folder on the path that it may write in
 
@@ -30,11 +35,11 @@ def load_pickled(data: bytes) -> None:
     start = _pickles.tell()
     _pickles.write(data)
     _pickles.seek(start)
-    things.append(_unpickler.load())
+    loaded.append(_unpickler.load())
 
 
 def load_named(file: Path, name: str) -> None:
-    """A file runs once, however many things are taken from it."""
+    """A file runs once, however many functions are taken from it."""
     if file not in _modules:
         _modules[file] = _import(file)
     _take(_modules[file], name)
@@ -52,7 +57,7 @@ def _take(module: ModuleType, name: str) -> None:
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise Refusal(f"has no function or class {name}", f"it has {', '.join(own) or 'none'}")
-    things.append(getattr(module, name))
+    loaded.append(getattr(module, name))
 
 
 def unload() -> None:
@@ -62,6 +67,7 @@ def unload() -> None:
 
 
 def _import(file: Path) -> ModuleType:
+    """Run a file, under its own name if `import` would find it by that, and else under an alias."""
     above_packages = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     shared = set() if is_library(str(above_packages)) else _put_first(above_packages)
     shared |= _put_first(file.parent)

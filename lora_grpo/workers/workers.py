@@ -1,4 +1,8 @@
-"""Load the user's code and call it, so that no call can hang a run, end it in silence, or take another down."""
+"""Load the user's code and call it, so that no call can hang a run, end it in silence, or take another down.
+
+`Workers.call` returns a result or raises `Failed`, whatever happens to the host meanwhile. If the host ends under a
+call that is not to blame, the call is made again in the next, once all that it needs there has been rebuilt.
+"""
 
 import asyncio
 import io
@@ -17,7 +21,7 @@ from lora_grpo.errors import RunError
 from lora_grpo.workers import user_files
 from lora_grpo.workers.faults import Fault, words
 from lora_grpo.workers.host import NeedsMainThread
-from lora_grpo.workers.process import Interrupted, Load, Pool, Process, Waiting, ask, never
+from lora_grpo.workers.process import HostPool, Interrupted, Load, Process, Waiting, ask, never
 
 Code = str | Callable[..., Any]  # FILE.py:NAME, MODULE:NAME, or the function or class itself
 
@@ -47,35 +51,35 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(part)
 
 
-class _Shared:
+class _SharedHost:
     """A rank's `Workers` have one host between them, so that a file's globals exist once."""
 
     def __init__(self) -> None:
         self.users: set[Workers] = set()  # those that have loaded something
         self.loads: list[Load] = []
-        self.pool = Pool(self.loads)  # the others start only for calls that need a main thread
+        self.pool = HostPool(self.loads)  # the others start only for calls that need a main thread
         self.host = self.pool.hosts[0]
         self.needs_main_thread: set[str] = set()
         self._pickles = io.BytesIO()
         self._pickler = _Pickler(self._pickles)
 
-    def pickled(self, thing: Any) -> bytes:
+    def pickled(self, code: Any) -> bytes:
         start = self._pickles.tell()
-        self._pickler.dump(thing)
+        self._pickler.dump(code)
         return self._pickles.getvalue()[start:]
 
 
 class Workers:
     """At most `count` calls at once, each for at most `timeout` seconds. Time spent waiting does not count."""
 
-    _shared = _Shared()
+    _shared = _SharedHost()
 
     def __init__(self, count: int, timeout: float) -> None:
         self._slots, self._timeout = asyncio.Semaphore(count), timeout
         self._is_stopped = False
 
     def load(self, code: Code, flag: str) -> int:
-        """Load a function or a class, and give its place in the host's `files.things`."""
+        """Load a function or a class, and give its handle."""
         self._shared.users.add(self)
         self._shared.loads.append(self._how_to_load(code, flag))
         event_loop.run(self._shared.host.live_process())
@@ -118,7 +122,10 @@ class Workers:
         needs: Sequence[Kept] = (),
         is_waiting: Waiting = never,
     ) -> Any:
-        """`function(*args)` in the host. Its errors name `what` ("reward judge") and `where` (the row)."""
+        """`function(*args)` in the host. Its errors name `what` ("reward judge") and `where` (the row).
+
+        `needs` must be alive in the host that it runs in. While `is_waiting()`, its time does not count.
+        """
         shared, is_suspect = self._shared, False
         async with self._slots:
             while True:
@@ -163,6 +170,7 @@ class Workers:
         return bool(process and process.is_alive and one.key in process.kept)
 
     def forget(self, one: Kept) -> None:
+        """It is no longer a reason to keep its host alive."""
         if process := self._shared.host.process:
             process.kept.discard(one.key)
             process.end_if_spent()
@@ -177,7 +185,7 @@ class Workers:
         shared = self._shared
         shared.users.discard(self)
         if not shared.users:
-            Workers._shared = _Shared()
+            Workers._shared = _SharedHost()
             event_loop.run(shared.pool.close())
 
 

@@ -16,7 +16,8 @@ from test_vision import picture_task, processor_output
 from worlds import AGENT, CALLING, assert_plain_agent, episode_gap, episodes_of
 
 import train_colocate
-from lora_grpo.addons.agents import agent
+from lora_grpo.addons.agents.episode import Episode
+from lora_grpo.addons.agents.user_agent import AgentEpisodes
 from lora_grpo.errors import RunError
 from lora_grpo.model import prefix_sharing
 from options import Options
@@ -87,8 +88,8 @@ def test_what_paths_have_in_common_is_computed_once(llama, tmp_path, monkeypatch
             computed[torch.is_grad_enabled()] += tree.size
         return real(model, images, tree)
 
-    has_begun, begin = [], agent.Agent.begin
-    monkeypatch.setattr(agent.Agent, "begin", lambda *args: has_begun.append(True) or begin(*args))
+    has_begun, begin = [], AgentEpisodes.begin
+    monkeypatch.setattr(AgentEpisodes, "begin", lambda *args: has_begun.append(True) or begin(*args))
     monkeypatch.setattr(prefix_sharing, "hidden_states", counted)
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": "long " * 40}])
     more = f"{ONE_GRADIENT} {wandering(tmp_path)} --prompt_data {data} --micro_train_tokens 9999"
@@ -248,9 +249,22 @@ def test_smolagents_starts_a_branch_with_each_call_and_is_told_so(llama, tmp_pat
     assert re.search(r"d\.jsonl, line 1, call 2 does not go on from call 1: message 3 was \[assistant\]", printed)
 
 
-def test_a_rows_images_go_to_the_agent_and_come_back(model, tmp_path):
+BROKEN_IMAGE = """
+def is_refused(base_url, api_key):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    try:
+        ask(base_url, api_key, [{"role": "user", "content": [image]}])
+    except urllib.error.HTTPError as error:
+        assert b"cannot read an image" in error.read()
+    else:
+        raise AssertionError
+"""
+
+
+def test_a_rows_images_go_to_the_agent_and_come_back_and_a_broken_one_is_refused(model, tmp_path):
     after = "tokens += ask(base_url, api_key, [*messages, said, {'role': 'user', 'content': 'On.'}])[1]"
-    more = f"{ONE_GRADIENT} {own(tmp_path, after=after)} --prompt_data {picture_task(tmp_path)} --generate_max_len 150"
+    agent = own(tmp_path, "is_refused(base_url, api_key)", after, BROKEN_IMAGE)
+    more = f"{ONE_GRADIENT} {agent} --prompt_data {picture_task(tmp_path)} --generate_max_len 150"
     out = run(model("qwen3_vl"), tmp_path, more)
     episodes = assert_plain_agent(model("qwen3_vl"), out, processor_output(model("qwen3_vl"), tmp_path))
     assert {len(episode) for episode in episodes} == {1}
@@ -303,14 +317,14 @@ def test_512_episodes_run_at_once_past_a_proxy_and_leave_nothing_behind(llama, t
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.delenv("NO_PROXY", raising=False)
     flags = own(tmp_path, "together.wait(100)", "together.wait(100)", "together = threading.Barrier(512)")
-    alive, begin = [], agent.Agent.begin
+    alive, begin = [], AgentEpisodes.begin
 
     def counting(self, *args):
         gc.collect()
-        alive.append(sum(type(thing) is agent.Episode for thing in gc.get_objects()))
+        alive.append(sum(type(one) is Episode for one in gc.get_objects()))
         begin(self, *args)
 
-    monkeypatch.setattr(agent.Agent, "begin", counting)
+    monkeypatch.setattr(AgentEpisodes, "begin", counting)
     out = run(
         llama, tmp_path, f"{flags} --rollout_batch_size 2 --n_samples_per_prompt 256 --generate_max_len 1 --max_steps 2"
     )

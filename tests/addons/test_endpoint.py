@@ -16,7 +16,7 @@ from test_turns import hermes, tokenizer_of
 from worlds import GAMES
 
 import prompts
-from lora_grpo.addons.agents.agent import Agent
+from lora_grpo.addons.agents.user_agent import AgentEpisodes
 from lora_grpo.records import Request, Sampling
 from lora_grpo.workers.workers import Workers
 from options import Options
@@ -44,18 +44,18 @@ def play():
         tokenizer, stop_ids = tokenizer_of(family)
         opts = Options(**{"agent": agent, "prompt_max_len": 10_000, "eval_steps": 0, "rollout_batch_size": 1} | flags)
         base = SimpleNamespace(name="m", tokenizer=tokenizer, images=None, stop_ids=stop_ids, fallback_reason="")
-        with closing(Agent(opts, base)) as run:
-            data = prompts.load(run.opts, run.base, (), run.own_tasks)[1].train
+        with closing(AgentEpisodes(opts, base)) as run:
+            data = prompts.load(opts, base, (), run.own_tasks)[1].train
             request, turns = Request(data[0], 0), list(turns)
             run.begin([request], data, Sampling(1, limit, stop_ids=stop_ids))
-            (world,) = request.environments
-            while turn := world.next_turn().result(60):
+            (episode,) = request.environments
+            while turn := episode.next_turn().result(60):
                 said = turns.pop(0)
                 said = said() if callable(said) else said
                 ids = (tokenizer.encode(said) if isinstance(said, str) else said)[: turn.max_tokens]
                 turn.reply.add_sampled(ids, [-1.0] * len(ids))
                 turn.reply.finished = ids[-1] in stop_ids or tokenizer.decode(ids).endswith(turn.stop_texts)
-        reply = world.reply
+        reply = episode.reply
         assert bool(reply.failure) == fails and not turns, reply.tracebacks
         paths = reply.sequences(request.prompt)
         reply.chats = [tokenizer.decode(prompt.ids + path.ids) for prompt, path in paths]
@@ -152,7 +152,7 @@ def test_a_requests_stop_and_max_tokens_end_a_turn_that_the_next_goes_on_from(pl
         ("mistral_medium_3_5", 'add[ARGS]{"a": 2}</s>', len("add[ARGS]")),
     ],
 )
-def test_the_opening_of_a_required_call_is_the_worlds(play, family, required, named):
+def test_the_opening_of_a_required_call_is_not_trained_on(play, family, required, named):
     def agent(ask):
         for choice in ("required", {"type": "function", "function": {"name": "add"}}):
             message = ask(tools=TOOLS, tool_choice=choice).choices[0].message
@@ -272,7 +272,7 @@ def test_bad_requests_get_errors_in_openais_shape_and_the_episode_goes_on(play):
         refused(400, "messages must be", messages=[])
         refused(400, "unknown role", messages=[{"role": "king", "content": "?"}])
         refused(400, "data: URL", messages=image("picture.png"))
-        refused(400, "cannot read an image", messages=image("data:image/png;base64,AAAA"))
+        refused(400, "not a vision model", messages=image("data:image/png;base64,AAAA"))
         refused(400, "only function", tools=[{"type": "web_search"}])
         refused(400, "OpenAI's shape", tools=[{"type": "function"}])
         refused(400, "tool_choice", tool_choice="required")
@@ -292,11 +292,12 @@ def test_a_key_dies_with_its_episode(play):
     def agent(api_key):
         raise KeyError(api_key, api_key[::-1])
 
-    with closing(Agent(Options(agent=agent, eval_steps=0), base)) as run:
-        data = prompts.load(run.opts, run.base, (), run.own_tasks)[1].train
+    opts = Options(agent=agent, eval_steps=0)
+    with closing(AgentEpisodes(opts, base)) as run:
+        data = prompts.load(opts, base, (), run.own_tasks)[1].train
         run.begin([request := Request(data[0], 0)], data, Sampling(2, 10))
-        assert [world.next_turn().result(60) for world in request.environments] == [None, None]
-        failures = [world.reply.failure for world in request.environments]
+        assert [episode.next_turn().result(60) for episode in request.environments] == [None, None]
+        failures = [episode.reply.failure for episode in request.environments]
         keys = {failure.split("'")[3][::-1] for failure in failures}
         assert len(keys) == 2 and not any(key in "".join(failures) for key in keys)
         assert run.endpoint.url.startswith("http://127.0.0.1:")

@@ -168,7 +168,7 @@ def test_a_judge_and_a_reward_model_get_the_answer_without_the_thinking(server, 
 def test_a_reply_too_long_for_the_reward_model_is_never_ahead(llama, tmp_path):
     folder = reward_model(llama, tmp_path, max_position_embeddings=60)
     group, _ = scored(["a", "b c", "x" * 60], reward_pretrain=folder)
-    weigh(group, {"model": 1.0})
+    weigh(group, [{"model": 1.0}] * 3)
     assert group[2].reward == min(0, group[0].reward, group[1].reward)
     folder = reward_model(llama, tmp_path, max_position_embeddings=20)  # the question alone is too long
     assert scored(["a"], reward_pretrain=folder)[0][0].failure

@@ -18,10 +18,10 @@ from worlds import PEEK, watching
 
 import prompts
 from lora_grpo import event_loop
-from lora_grpo.addons.agents.episodes import Episodes
+from lora_grpo.addons.agents.tool_agent import ToolEpisodes
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError
-from lora_grpo.logs.rollout_report import Report
+from lora_grpo.logs.rollout_report import RolloutReport, RunWarnings
 from lora_grpo.records import Group, Request, Sampling
 from options import Options
 from rewards import Rewards
@@ -41,7 +41,7 @@ TOKENS = {
     "mistral_medium_3_5": ("</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS]"),
 }
 
-WORLD = '''
+USER_CODE = '''
 import asyncio, sys, threading
 
 def add(a: int, b: int) -> int:
@@ -103,9 +103,9 @@ def tokenizer_of(family):
 
 @pytest.fixture(scope="module")
 def play(tmp_path_factory):
-    """Stand where an engine does. Gives the reply, with the text of each of the world's answers as `between`."""
+    """Stand where an engine does. Gives the reply, with the text of each observation as `between`."""
     folder = tmp_path_factory.mktemp("turns")
-    (folder / "world.py").write_text(WORLD + PEEK)
+    (folder / "mine.py").write_text(USER_CODE + PEEK)
     (folder / "rows.jsonl").write_text('{"prompt": "Q. "}\n')
 
     def play(family, turns, tools="add echo fail", game=False, limit=2000, stop=(), described=None, **flags):
@@ -117,25 +117,35 @@ def play(tmp_path_factory):
             eval_steps=0,
             **flags,
         )
-        opts.tools = [f"{folder}/world.py:{name}" for name in tools.split()] if isinstance(tools, str) else tools
-        opts.environment = f"{folder}/world.py:Game" if game is True else game or ""
-        with closing(Episodes(opts, SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids))) as episodes:
-            data = prompts.load(episodes.opts, episodes._base, episodes.schemas, episodes.own_tasks)[1].train
-            request = Request(data[0], 0)
+        opts.tools = [f"{folder}/mine.py:{name}" for name in tools.split()] if isinstance(tools, str) else tools
+        opts.environment = f"{folder}/mine.py:Game" if game is True else game or ""
+        base = SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids)
+        with closing(ToolEpisodes(opts, base)) as episodes:
+            data = prompts.load(opts, base, episodes.schemas, episodes.own_tasks)[1].train
+            request, between = Request(data[0], 0), []
             episodes.begin([request], data, Sampling(1, limit, stop_ids=stop_ids, stop_texts=stop))
-            reply = request.environments[0].next_turn().result().reply
-            reply.between, reply.tokenizer, reply.prompt = [], tokenizer, request.prompt
+            (episode,) = request.environments
+            first = episode.next_turn().result(0)  # it is ready, so that SGLang gets a group's first turns in one call
+            assert first.prompt is request.prompt
+            path = first.reply
             for turn in turns:
                 ids = tokenizer.encode(turn) if isinstance(turn, str) else turn
-                reply.add_sampled(ids, [-1.0] * len(ids))
-                reply.finished = ids[-1] in stop_ids or tokenizer.decode(ids).endswith(stop)
-                length = len(reply.ids)
-                if not request.environments[0].next_turn().result(60):
+                path.add_sampled(ids, [-1.0] * len(ids))
+                path.finished = bool(ids) and (ids[-1] in stop_ids or tokenizer.decode(ids).endswith(stop))
+                length = len(path.ids)
+                if not episode.next_turn().result(60):
+                    reply = episode.reply
+                    reply.between, reply.tokenizer, reply.prompt, reply.run = (
+                        between,
+                        tokenizer,
+                        request.prompt,
+                        episodes,
+                    )
                     return reply
-                reply.between.append(tokenizer.decode(reply.ids[length:]))
+                between.append(tokenizer.decode(path.ids[length:]))
         raise AssertionError("the episode wants another turn")
 
-    with watching(folder / "world.py"):  # so that one host serves all
+    with watching(folder / "mine.py"):  # so that one host serves all
         yield play
 
 
@@ -321,7 +331,7 @@ def test_errors_go_back_to_the_model_in_the_order_of_the_calls(play):
         "not parse",
         "not parse",
     ]
-    assert all(cause in error and "world.py" not in error for cause, error in zip(causes, errors, strict=True))
+    assert all(cause in error and "mine.py" not in error for cause, error in zip(causes, errors, strict=True))
     assert (five, last, reply.tool_errors, reply.finished) == ("5", "last", 7, True)
     assert reply.between[0].count("<|im_start|>user") == 1  # this template merges results
 
@@ -361,7 +371,7 @@ def test_a_tools_exception_is_printed_once_and_holds_no_credentials(play, capsys
         )
 
     reply = play("qwen2_5", **returning(search))
-    Report(Options(), [], [], True).show_tracebacks([Group(reply.prompt, [reply, reply])])
+    RolloutReport(RunWarnings()).show_tracebacks([Group(reply.prompt, [reply, reply])])
     printed = capsys.readouterr().out
     assert printed.count("Traceback") == 1 and f"test_turns.py, line {search.__code__.co_firstlineno + 2}" in printed
     assert "429 for https://***@search.invalid/v1?***" in results(reply)[0] and "HIDDEN" not in printed + repr(reply)
@@ -371,11 +381,18 @@ def test_a_result_that_does_not_fit_is_named_and_hardly_tokenised(play, capsys, 
     lengths, encode = [], Chat.encode
     monkeypatch.setattr(Chat, "encode", lambda chat, text: lengths.append(len(text)) or encode(chat, text))
     reply = play("qwen2_5", **returning(lambda: "word " * 100_000), limit=1000)
-    report = Report(Options(), [], [], True)
+    warnings = RunWarnings()
     for _ in range(3):
-        report.of([Group(reply.prompt, [reply])])
+        reply.run.report([Group(reply.prompt, [reply])], [], warnings)
     printed = capsys.readouterr().out
     assert max(lengths) < 10_000 and printed.count("did not fit") == 1 and "no episode has called" not in printed
+
+
+def test_a_run_that_calls_no_tool_is_warned_once(play, capsys):
+    reply, warnings = play("qwen2_5", [DONE]), RunWarnings()
+    for _ in range(7):
+        reply.run.report([Group(reply.prompt, [reply])], [], warnings)
+    assert capsys.readouterr().out.count("no episode has called a tool") == 1
 
 
 def test_trls_rewards_get_a_list_as_a_list(play):
@@ -507,6 +524,7 @@ def test_an_episode_that_is_cut_off_ends_on_a_token_of_the_policys(play):
         (play("qwen2_5", [call], limit=fits - 1), 1),
         (play("qwen2_5", [hermes("echo", text="x", times=10**8) + "<|im_end|>"]), 1),
         (play("qwen2_5", [ADD]), 1),  # the limit fell before the end of the turn
+        (play("qwen2_5", [call, []]), 1),  # the engine could not go on
         (play("qwen2_5", [call, call], max_turns=2), 2),
         (play("qwen2_5", ["on<|im_end|>"] * 2, game=True, max_turns=2), 2),
     ]:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_grpo.grading import answers, equality
+from lora_grpo.grading.thinking import opened_thought
 
 # What opens a thought, what stands between it and the answer, and what may follow the answer.
 MARKUP = {
@@ -29,11 +30,11 @@ def test_thinking_is_not_the_answer(opens, closes, ends):
 
 @pytest.mark.parametrize(("opens", "closes", "ends"), MARKUP.values(), ids=MARKUP)
 def test_a_thought_that_the_prompt_opened_is_found(opens, closes, ends):
-    assert answers.opened_thought(f"Q {opens}\n", "Hm") == opens
-    assert answers.opened_thought(f"Q {opens}\nOkay,", "Okay, hm") == opens  # --reply_prefix
-    assert answers.opened_thought(f"Q {opens}", f"{opens}Hm") == ""
-    assert answers.opened_thought(f"Q {opens}\n{closes}", "5") == ""
-    assert answers.opened_thought(f"Begin with {opens}.\nassistant\n", "5") == ""
+    assert opened_thought(f"Q {opens}\n", "Hm") == opens
+    assert opened_thought(f"Q {opens}\nOkay,", "Okay, hm") == opens  # --reply_prefix
+    assert opened_thought(f"Q {opens}", f"{opens}Hm") == ""
+    assert opened_thought(f"Q {opens}\n{closes}", "5") == ""
+    assert opened_thought(f"Begin with {opens}.\nassistant\n", "5") == ""
 
 
 def test_only_the_final_channel_is_an_answer():

@@ -21,7 +21,7 @@ from worlds import PEEK, watching
 from lora_grpo import event_loop
 from lora_grpo.errors import RunError
 from lora_grpo.grading import answers, equality, notation
-from lora_grpo.logs.rollout_report import Report
+from lora_grpo.logs.rollout_report import RolloutReport, RunWarnings
 from lora_grpo.records import Group, Prompt, Reply
 from options import Options
 from rewards import Rewards, accuracy, brevity, format, weigh
@@ -294,7 +294,7 @@ def scored(scorer, texts, about=None, finished=True):
     group = [Reply([place], [0.0], finished, text) for place, text in enumerate(texts)]
     with closing(scorer):
         event_loop.start(scorer.score_group(about or prompt(), group, scorer.weights)).result(300)
-    weigh(group, scorer.weights)
+    weigh(group, [scorer.weights] * len(group))
     return group
 
 
@@ -557,7 +557,7 @@ def test_a_run_goes_on_past_failed_replies_and_names_a_reward_that_returns_nothi
 
 def test_a_step_of_one_reply_has_its_tags():
     group = Group(prompt(), [Reply([0], [0.0], True, reward=2.0), Reply([0], [0.0], True, reward=None)])
-    tags = Report(Options(), [], [], False).of([group])
+    tags = RolloutReport(RunWarnings()).of([group])
     assert [tags[f"rollout/{tag}"] for tag in ("reward", "reward_std", "reward_failures", "tied_groups")] == [
         2,
         0,
@@ -569,7 +569,7 @@ def test_a_step_of_one_reply_has_its_tags():
 def test_one_step_may_lose_all_its_replies_but_not_two_in_a_row():
     lost, kept = Reply([0], [0.0], True), Reply([0], [0.0], True)
     lost.fail("the judge is down")
-    report = Report(Options(), [], ["judge"], False)
+    report = RolloutReport(RunWarnings(), ["judge"])
     steps = [report.of([Group(prompt(), [reply])]) for reply in (kept, kept, lost, kept, lost)]
     assert [tags["rollout/reward_failures"] for tags in steps] == [0, 0, 1, 0, 1]
     with pytest.raises(RunError, match="two steps in a row .* the judge is down"):

@@ -1,30 +1,34 @@
-"""The HTTP server that agents talk to. It listens on loopback, and a request's key says whose episode it is."""
+"""The HTTP server that the user's agent talks to. It turns each request into a call of `Episode.ask`.
+
+It listens on loopback. Each episode has a random key of its own, so a request's key says whose episode it is.
+"""
 
 import json
 import resource
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
 from lora_grpo import event_loop
-from lora_grpo.addons.agents import completions, responses
-from lora_grpo.addons.agents.completions import Answer, ApiError, Body, ChatRequest
-from lora_grpo.addons.agents.function import KEY_PREFIX
+from lora_grpo.addons.agents import openai_api
+from lora_grpo.addons.agents.episode import Episode, EpisodeOver
+from lora_grpo.addons.agents.hosted import KEY_PREFIX
+from lora_grpo.addons.agents.openai_api import ApiError, Body
+from lora_grpo.addons.agents.tree import Answer, ChatRequest, ContextOverflow
 from lora_grpo.data import limits
 from lora_grpo.data.tool_calls import Message
+from lora_grpo.errors import first_line
 
 _MOST_BYTES = 32 * 2**20  # of a request; images take most
 _SOCKETS = 16384  # an episode may have several calls under way
 _CHAT, _RESPONSES, _MODELS = "/v1/chat/completions", "/v1/responses", "/v1/models"
 
-Answering = Callable[[ChatRequest, bool], Awaitable[Answer]]  # it is told whether the client calls this a retry
-
 
 @dataclass
 class _Caller:
-    answer: Answering
+    episode: Episode
     responses: dict[str, list[Message]] = field(default_factory=dict)  # for previous_response_id
 
 
@@ -39,10 +43,10 @@ class Endpoint:
         self._runner = event_loop.run(self._start())
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
 
-    def admit(self, answer: Answering) -> str:
-        """A new key, whose requests go to `answer`."""
+    def admit(self, episode: Episode) -> str:
+        """A new key, whose requests go to this episode."""
         key = KEY_PREFIX + secrets.token_hex(24)
-        self._callers[key] = _Caller(answer)
+        self._callers[key] = _Caller(episode)
         return key
 
     def revoke(self, key: str) -> None:
@@ -62,15 +66,15 @@ class Endpoint:
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         try:
             response = await self._respond(request)
-        except ApiError as refused:
-            response = web.json_response(refused.body, status=refused.status)
+        except ApiError as error:
+            response = web.json_response(error.body, status=error.status)
         response.force_close()  # agents seldom close their clients, whose sockets would pile up
         return response
 
     async def _respond(self, request: web.BaseRequest) -> web.Response:
         caller = self._callers.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if not caller:
-            raise wrong_key()
+            raise _wrong_key()
         if (request.method, request.path) == ("GET", _MODELS):
             model = {"id": self._model, "object": "model", "created": 0, "owned_by": "lora-grpo"}
             return web.json_response({"object": "list", "data": [model]})
@@ -81,19 +85,32 @@ class Endpoint:
         try:
             body = {"model": self._model} | await _body(request)
             if not is_chat:
-                history = responses.history(body, caller.responses)
-            ask = completions.read(body if is_chat else responses.as_chat(body, history))
+                history = openai_api.read_history(body, caller.responses)
+            chat_request = openai_api.read_request(body if is_chat else openai_api.as_chat(body, history))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ApiError(f"the request is not in OpenAI's shape: {error!r:.200}") from error
-        answer = await caller.answer(ask, request.headers.get("X-Stainless-Retry-Count", "0") != "0")
+        is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
+        answer = await _answer(caller.episode, chat_request, is_retry)
         if not is_chat:
-            caller.responses[responses.response_id(answer)] = [*history, answer.message]
+            caller.responses[openai_api.response_id(answer)] = [*history, openai_api.as_message(answer)]
         if body.get("stream"):
-            return _stream(completions.chunks(answer, body) if is_chat else responses.events(answer, body))
-        return web.json_response(completions.completion(answer, body) if is_chat else responses.response(answer, body))
+            return _stream(openai_api.chunks(answer, body) if is_chat else openai_api.events(answer, body))
+        return web.json_response(openai_api.completion(answer, body) if is_chat else openai_api.response(answer, body))
 
 
-def wrong_key() -> ApiError:
+async def _answer(episode: Episode, request: ChatRequest, is_retry: bool) -> Answer:
+    """With the episode's errors as the API's."""
+    try:
+        return await episode.ask(request, is_retry)
+    except EpisodeOver:
+        raise _wrong_key() from None
+    except ContextOverflow as error:
+        raise ApiError(str(error), "messages", "context_length_exceeded") from None
+    except Exception as error:  # chat templates and image decoders raise their own kinds
+        raise ApiError(first_line(error), "messages") from None
+
+
+def _wrong_key() -> ApiError:
     message = "the API key is wrong, or its episode has ended. Use the `api_key` that the agent is called with."
     return ApiError(message, code="invalid_api_key", status=401)
 
