@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from lora_grpo import event_loop
@@ -63,12 +64,16 @@ def serving():
         server.shutdown()
 
 
-def scored(texts, opening="", **flags):
+def scored(texts, opening="", is_agents_question=False, **flags):
     """A group's replies, and what the judge has cost."""
     opts, group = Options.given(**flags), [Reply([1], [0.0], True, text) for text in texts]
     with closing(Rewards(opts.rewards, opts)) as rewards:
         rewards.load_weights("float32")
         prompt = Prompt(0, "row 1", opening, [], [], [], "", {}, QUESTION)
+        if is_agents_question:  # the row asks nothing
+            for reply in group:
+                reply.prompt = prompt
+            prompt = replace(prompt, messages=[{"role": "user", "content": ""}])
         event_loop.run(rewards.score_group(prompt, group, rewards.weights))
         return group, rewards.spent()
 

@@ -277,9 +277,8 @@ class HostPool:
 
     def __init__(self, loads: list[Load]) -> None:
         self.hosts = [RestartingHost(loads) for _ in range(min(_MOST_HOSTS, os.cpu_count() or 1))]
-        self._free: asyncio.LifoQueue[RestartingHost] = (
-            asyncio.LifoQueue()
-        )  # so that no more start than are needed at once
+        # Last in, first out, so that no more start than are needed at once.
+        self._free: asyncio.LifoQueue[RestartingHost] = asyncio.LifoQueue()
         for one in reversed(self.hosts):
             self._free.put_nowait(one)
 

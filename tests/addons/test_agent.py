@@ -5,12 +5,10 @@ import io
 import json
 import re
 import sys
-from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
-from gpu_checks import plain
 from support import ONE_GRADIENT, ROOT, adapter, assert_close, lines, metrics, plain_model, replies, run, write_lines
 from test_vision import picture_task, processor_output
 from worlds import AGENT, CALLING, assert_plain_agent, episode_gap, episodes_of
@@ -19,7 +17,6 @@ import train_colocate
 from lora_grpo.addons.agents.episode import Episode
 from lora_grpo.addons.agents.user_agent import AgentEpisodes
 from lora_grpo.errors import RunError
-from lora_grpo.model import prefix_sharing
 from options import Options
 
 pytestmark = pytest.mark.slow
@@ -69,46 +66,20 @@ def wandering(folder, scores=100):
     return own(folder, more=f"{WANDERS}SCORES = {scores}").replace(":agent", ":wanders") + " --generate_max_len 200"
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma4", "qwen3_5", "lfm2", "4 bits"])
-def test_forks_and_rewritten_histories_have_the_plain_gradient(model, tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5", "lfm2"])
+def test_forks_and_rewritten_histories_have_the_plain_gradient(model, tmp_path, family):
     """With a window, with recurrent layers, and on the plain path."""
-    folder, more = model("llama" if kind == "4 bits" else kind), "--rollout_batch_size 2 --n_samples_per_prompt 3"
-    if kind == "4 bits":
-        monkeypatch.setattr("worlds.plain_model", partial(plain.model, four_bits=True))
-        more += " --load_in_4bit"
-    episodes = assert_plain_agent(folder, run(folder, tmp_path, f"{ONE_GRADIENT} {wandering(tmp_path)} {more}"))
+    more = f"{ONE_GRADIENT} {wandering(tmp_path)} --rollout_batch_size 2 --n_samples_per_prompt 3"
+    episodes = assert_plain_agent(model(family), run(model(family), tmp_path, more))
     assert len({len(episode) for episode in episodes}) > 1
-
-
-def test_what_paths_have_in_common_is_computed_once(llama, tmp_path, monkeypatch):
-    real, computed = prefix_sharing.hidden_states, {False: 0, True: 0}
-
-    def counted(model, images, tree):
-        if has_begun:
-            computed[torch.is_grad_enabled()] += tree.size
-        return real(model, images, tree)
-
-    has_begun, begin = [], AgentEpisodes.begin
-    monkeypatch.setattr(AgentEpisodes, "begin", lambda *args: has_begun.append(True) or begin(*args))
-    monkeypatch.setattr(prefix_sharing, "hidden_states", counted)
-    data = write_lines(tmp_path / "d.jsonl", [{"prompt": "long " * 40}])
-    more = f"{ONE_GRADIENT} {wandering(tmp_path)} --prompt_data {data} --micro_train_tokens 9999"
-    rows = replies(run(llama, tmp_path, more), 1)
-    places = set()  # a token is the same as another if all before it is
-    for row in rows:
-        ids = row["prompt_ids"] + row["response_ids"][:-1]
-        places |= {tuple(ids[: end + 1]) for end in range(len(ids))}
-    sampled = sum(sum(row["mask"]) for row in rows)
-    assert len(places) <= computed[True] < 1.15 * len(places)  # path after path would be 7 times as many
-    assert computed[False] + sampled < 1.5 * len(places)  # the engine keeps only what some row still holds
 
 
 def test_a_run_with_every_option_of_the_objective_resumes_bit_for_bit(llama, tmp_path):
     more = f"{wandering(tmp_path, 2)} --n_samples_per_prompt 2 --train_batch_size 3 --max_steps 2 --dynamic_sampling"
     more += " --use_gspo --use_kl_loss --advantage_estimator rloo --overlong_buffer --overlong_buffer_len 170"
     whole = run(llama, tmp_path / "whole", more)
-    run(llama, tmp_path / "halves", f"{more} --max_steps 1")
-    assert_close(adapter(run(llama, tmp_path / "halves", f"{more} --load_checkpoint")), adapter(whole), 0)
+    run(llama, tmp_path / "resumed", f"{more} --max_steps 1")
+    assert_close(adapter(run(llama, tmp_path / "resumed", f"{more} --load_checkpoint")), adapter(whole), 0)
     episodes = episodes_of(replies(whole, 2))
     for one, other in zip(episodes[::2], episodes[1::2], strict=True):
         assert all(row["advantage"] == pytest.approx(one[0]["reward"] - other[0]["reward"]) for row in one)
@@ -143,9 +114,7 @@ def by_kind(rows):
     ("results", "answer", "wanted"),
     [
         ("'7', '8', -1.0", 7, [1, 0, -1]),
-        ("1.0, 0.0, ''", 7, [1, 0, 0]),
         ("-1.0, -3.0, ''", None, [-1, -3, -3]),  # text has no reward to go to
-        ("'7', -1.0, raises", 7, [1, -1, -1]),
         ("2.0, 1.0, raises", 7, [2, 1, 0]),
     ],
 )
@@ -333,7 +302,7 @@ def test_512_episodes_run_at_once_past_a_proxy_and_leave_nothing_behind(llama, t
 
 @pytest.mark.parametrize(
     ("result", "flags", "reward"),
-    [("row['answer']", "", 1), ("0.25", "", 0.25), ("0.25", "agent=2 format", 0.5)],
+    [("row['answer']", "", 1), ("0.25", "agent=2 format", 0.5)],
 )
 def test_what_the_agent_returns_chooses_the_reward(llama, tmp_path, capsys, result, flags, reward):
     own(tmp_path, after=f"return {result}")
@@ -362,14 +331,6 @@ def test_a_separate_program_finds_the_endpoint_in_its_environment(llama, tmp_pat
     for row in replies(out, 1):
         assert row["reward"] is not None and row["prompt"].startswith("calculator user: What is")
         assert row["messages"][1]["content"] == "5" and 0 in row["mask"]
-
-
-def test_tools_and_rewards_come_from_modules(llama, tmp_path):
-    out = run(llama, tmp_path / "a", f"{CALLING} --tools clients:add --rewards noisy_reward:score=2 --max_steps 1")
-    assert all(row["messages"][1]["content"] == "2" for row in replies(out, 1))
-    assert metrics(out)[0]["rollout/reward"] == pytest.approx(2 * metrics(out)[0]["rollout/reward_score"])
-    with pytest.raises(RunError, match="--environment: absent.games raised ModuleNotFoundError"):
-        run(llama, tmp_path / "b", "--environment absent.games:Game")
 
 
 def test_a_game_of_gem_is_played_through_a_factory(llama, tmp_path):

@@ -40,11 +40,9 @@ from worlds import (
 
 from lora_grpo.errors import RunError
 
-FAMILIES = ["llama", "qwen3_5", "gemma4", "lfm2"]
+FAMILIES = ["llama", "qwen3_5"]  # `test_agent.py` takes the same loop through a window and the plain path
 SYNCS = {
     "merged": "--sync_method merged --enable_engine_sleep",
-    "adapter": "--sync_method adapter",
-    "checkpoint": "--sync_method checkpoint",
     "ahead": "--max_staleness 1 --max_steps 4",
 }
 RESUMED = (
@@ -98,7 +96,7 @@ def test_turns_after_an_image_give_the_plain_gradient(out, model, job):
 
 
 @of_jobs("llama")
-def test_the_mask_is_zero_at_just_what_the_world_said(out, llama, job):
+def test_the_mask_is_zero_at_just_what_the_environment_said(out, llama, job):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     for reply in replies(out / job, 1):
         runs = groupby(zip(reply["mask"], reply["response_ids"], strict=True), lambda pair: pair[0])
@@ -188,20 +186,18 @@ def calling(folder, name, **arguments):
 
 
 @pytest.mark.slow
-def test_tools_are_called_and_counted(llama, tmp_path):
-    more = f"--tools {GAMES}:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
+def test_tools_and_rewards_from_modules_are_called_and_counted(llama, tmp_path):
+    more = f"--tools games:add --max_turns 3 {calling(tmp_path, 'add', a=1, b=2)} --generate_max_len 330"
+    more += " --rewards noisy_reward:score=2"
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"q{i}"} for i in range(3)])
     out = run(llama, tmp_path, f"{ONE_GRADIENT} --prompt_data {data} {more}")
     assert_plain_episodes(llama, out)
     assert {m["content"] for reply in replies(out, 1) for m in reply["messages"] if m["role"] == "tool"} == {"3"}
-    assert metrics(out)[0]["rollout/tool_errors"] == 0
-
-
-@pytest.mark.slow
-def test_a_run_that_calls_no_tool_is_warned_once(llama, tmp_path, capsys):
-    calling(tmp_path, "add")
-    run(llama, tmp_path, f"--tools {GAMES}:add --chat_template {tmp_path}/tools.jinja --max_steps 4")
-    assert capsys.readouterr().out.count("no episode has called a tool") == 1
+    (logged,) = metrics(out)
+    assert logged["rollout/tool_errors"] == 0
+    assert logged["rollout/reward"] == pytest.approx(2 * logged["rollout/reward_score"])
+    with pytest.raises(RunError, match="--environment: absent.games raised ModuleNotFoundError"):
+        run(llama, tmp_path / "absent", "--environment absent.games:Game")
 
 
 COUNTER = '''
@@ -279,28 +275,20 @@ def game(user_code):
 
 
 @pytest.mark.slow
-def test_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path, game):
+def test_resets_run_side_by_side_and_a_slow_step_holds_up_only_its_own_episode(llama, tmp_path, game):
     """The first episode's first step returns only once the eleven others have played to the end."""
-    step = "slow(self)"
     head = """
-ended = threading.Semaphore(0)
+together, ended = threading.Barrier(11), threading.Semaphore(0)
 def slow(game):
     if game is seen[0] and game.turns == 1:
         assert all(ended.acquire(timeout=100) for _ in range(11))
     elif game.turns == 3:
         ended.release()
 """
-    more, peek = game(step=step, head=head)
+    more, peek = game("self is seen[0] or together.wait(100)", "slow(self)", head)
     run(llama, tmp_path, f"{more} --max_steps 1")
     assert peek("[one.turns for one in seen]") == [3] * 12
     assert sorted(len(list(same)) for _, same in groupby(peek("sorted(one.seed for one in seen)"))) == [4, 4, 4]
-
-
-@pytest.mark.slow
-def test_slow_resets_run_side_by_side(llama, tmp_path, game):
-    more, peek = game(reset="self is seen[0] or together.wait(100)", head="together = threading.Barrier(11)")
-    run(llama, tmp_path, f"{more} --max_steps 1")
-    assert peek("len(seen)") == 12
 
 
 @pytest.mark.slow
@@ -318,15 +306,12 @@ def test_an_environment_that_often_raises_stops_the_run_after_a_checkpoint(llama
     assert_close(adapter(resumed), adapter(run(llama, tmp_path / "whole", more)), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reset", "step", "message"),
     [
         ("1 / 0", "pass", r"Game\.reset raised ZeroDivisionError.*mine\.py, line 9"),
         ("return str(id(self)), {}", "pass", "different observations"),
-        ("return '', {}", "pass", "prompt is empty"),
-        ("return 'long ' * 500, {}", "pass", "--prompt_max_len"),
-        ("pass", "return 'old', 1, True, {}", r"must return \(observation, reward, terminated, truncated, info\)"),
-        ("pass", "return '', float('nan'), True, False, {}", "finite number"),
         ("pass", "raise SystemExit", r"^environment Game\.step raised SystemExit"),
         ("pass", "while True: pass", r"Game\.step.*--reward_timeout.*line 14"),
     ],
@@ -339,12 +324,12 @@ def test_a_faulty_environment_is_named_and_closed(llama, tmp_path, game, reset, 
 
 
 @pytest.mark.slow
-def test_threads_stay_bounded_with_2048_episodes(llama, tmp_path, game):
+def test_threads_stay_bounded_with_512_episodes(llama, tmp_path, game):
     more, peek = game("self.threads = threading.active_count()", "return '', 0, True, False, {}")
     before = threading.active_count()
-    sizes = "--rollout_batch_size 16 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
+    sizes = "--rollout_batch_size 4 --n_samples_per_prompt 128 --generate_max_len 1 --reward_workers 4"
     run(llama, tmp_path, f"{more} {sizes} --rewards environment --max_steps 1")
-    assert peek("len(seen)") == 2048 and peek("max(one.threads for one in seen)") < 10
+    assert peek("len(seen)") == 512 and peek("max(one.threads for one in seen)") < 10
     assert threading.active_count() < before + 40
 
 

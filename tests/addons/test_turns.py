@@ -19,6 +19,7 @@ from worlds import PEEK, watching
 import prompts
 from lora_grpo import event_loop
 from lora_grpo.addons.agents.tool_agent import ToolEpisodes
+from lora_grpo.arithmetic import ARITHMETIC
 from lora_grpo.data.chat import Chat
 from lora_grpo.errors import RunError
 from lora_grpo.logs.rollout_report import RolloutReport, RunWarnings
@@ -111,12 +112,7 @@ def play(tmp_path_factory):
     def play(family, turns, tools="add echo fail", game=False, limit=2000, stop=(), described=None, **flags):
         tokenizer, stop_ids = tokenizer_of(family)
         tokenizer.response_template = described
-        opts = Options(
-            prompt_data=str(folder / "rows.jsonl"),
-            prompt_max_len=10_000,
-            eval_steps=0,
-            **flags,
-        )
+        opts = Options(**{"prompt_data": str(folder / "rows.jsonl"), "prompt_max_len": 10_000, "eval_steps": 0} | flags)
         opts.tools = [f"{folder}/mine.py:{name}" for name in tools.split()] if isinstance(tools, str) else tools
         opts.environment = f"{folder}/mine.py:Game" if game is True else game or ""
         base = SimpleNamespace(tokenizer=tokenizer, images=None, stop_ids=stop_ids)
@@ -439,6 +435,35 @@ def test_a_game_shows_its_board_and_is_given_a_turn_that_was_cut_off(play):
     assert "Fill the gap.\n6 _ 8" in cut.prompt.text and cut.messages[1]["content"] == "Rules.\nNo.\n6 ? 8"
     assert cut.turn_rewards == [-1, -5] and cut.rewards == {"environment": -6, "environment/success": 0}
     assert not cut.finished and play("qwen2_5", ["7<|im_end|>"], tools="", game=Board).rewards["environment/success"]
+
+
+def game_of(observation="Begin.", result=None):
+    class Game:
+        def reset(self, seed):
+            return observation, {}
+
+        def step(self, text):
+            return result
+
+    return {"tools": "", "game": Game}
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (("old", 1, True, {}), "must return (observation, reward, terminated, truncated, info)"),
+        (("", float("nan"), True, False, {}), "finite number"),
+    ],
+)
+def test_a_step_of_the_wrong_shape_fails_its_episode(play, result, message):
+    assert message in play("qwen2_5", [DONE], **game_of(result=result)).failure
+
+
+def test_an_environment_that_cannot_start_is_named(play):
+    with pytest.raises(RunError, match="prompt is empty"):
+        play("qwen2_5", [], **game_of(""), prompt_data=ARITHMETIC)
+    with pytest.raises(RunError, match="with the first observation .* --prompt_max_len"):
+        play("qwen2_5", [], **game_of("long " * 500), prompt_max_len=1000)
 
 
 def test_an_environment_may_set_a_signal_handler(play):

@@ -52,9 +52,8 @@ def _result(tool: Tool, arguments: dict[str, Any]) -> ToolResult:
     """An exception is a result too, since the model can learn from it."""
     try:
         value = result_of(tool, **arguments)
-        return ToolResult(
-            as_text(value), as_list=json.loads(json.dumps(_plain(value))) if type(value) is list else None
-        )
+        as_list = json.loads(json.dumps(_plain(value))) if type(value) is list else None
+        return ToolResult(as_text(value), as_list=as_list)
     except Refusal:
         raise
     except (Exception, SystemExit) as raised:  # the fault names the user's files, which are not for the model
