@@ -91,43 +91,51 @@ def weigh(replies: Sequence[Reply], weights: Sequence[Weights]) -> None:
             reply.reward = min(totals, default=0.0)
 
 
-def with_defaults(opts: Options, task: Task, episodes: Any) -> tuple[Options, tuple[Spec, ...]]:
-    """The rewards that a run has without naming them, and the options with those that are settled."""
-    from lora_grpo.data import prose
+def settle(opts: Options, named: Weights, task: Task, own_reward: str) -> tuple[Options, dict[str, float]]:
+    """The weights of all the run's rewards: those that are `named`, and those that it has without naming them.
 
-    usual = ("accuracy=0.9", "format=0.1") if task.train.lightrft else ("accuracy",)
-    if opts.agent:  # whether it returns an answer or a reward shows only when it runs, so the run is ready for both
-        if opts.mode == "sft":  # it plays only in evaluation
-            has_answers = prose.can_grade(task.held_out)
-        else:
-            has_answers = not any(data.missing_answer for data in (task.train, *task.held_out))
-        more = usual if has_answers and not (opts.rewards or opts.teacher) else ()
-        return opts, more if opts.has_reward("agent") else (*more, "agent")
-    specs = opts.rewards
-    is_named = any(with_weight(spec)[0] == "environment" for spec in specs)
-    if is_named and not episodes.own_reward:
+    The latter depend on the data, and on the `own_reward` of the episodes. None of them has anything to load, so
+    `Rewards` can be made long before this. Also gives the options, with the defaults that a resumed run must keep.
+    """
+    if "environment" in named and own_reward != "environment":
         raise RunError("--rewards environment needs an --environment with a method step or get_reward")
-    if episodes.own_reward and not is_named:
-        specs = (*specs, "environment")
-    if not (specs or opts.teacher or (opts.mode == "sft" and not prose.can_grade(task.held_out))):
-        specs = usual
-    return replace(opts, rewards=specs), specs[len(opts.rewards) :]
+    if "agent" in named and own_reward != "agent":
+        raise RunError("--rewards agent needs an --agent")
+    defaults = _defaults(opts, named, task, own_reward)
+    weights = {**named, **{str(name): weight for name, weight in map(with_weight, defaults)}}
+    if "accuracy" in weights:
+        _check_gold_answers(opts, task, is_only_signal=len(weights) == 1 and not opts.teacher)
+    if own_reward == "agent":  # what its episodes return settles their rewards, so the flag stays as it was given
+        return opts, weights
+    return replace(opts, rewards=(*opts.rewards, *defaults)), weights
 
 
-def check(names: list[str], task: Task, opts: Options) -> None:
-    """That the data and the flags have what these rewards need."""
+def _defaults(opts: Options, named: Weights, task: Task, own_reward: str) -> tuple[str, ...]:
     from lora_grpo.data import prose
 
-    graded = (task.train, *task.held_out) if opts.mode == "train" else task.held_out
-    for data in graded if "accuracy" in names else ():
+    own = (own_reward,) if own_reward and own_reward not in named else ()
+    if named or opts.teacher or own_reward == "environment":  # the run has its signal
+        return own
+    if opts.mode == "sft":  # only its evaluation is scored
+        can_grade = prose.can_grade(task.held_out)
+    elif own_reward == "agent":  # whether it returns an answer or a reward shows only when it runs
+        can_grade = not any(data.missing_answer for data in (task.train, *task.held_out))
+    else:
+        can_grade = True  # or the check says why not
+    usual = ("accuracy=0.9", "format=0.1") if task.train.lightrft else ("accuracy",)
+    return (*usual, *own) if can_grade else own
+
+
+def _check_gold_answers(opts: Options, task: Task, is_only_signal: bool) -> None:
+    """That the data has what `accuracy` needs."""
+    from lora_grpo.data import prose
+
+    for data in (task.train, *task.held_out) if opts.mode == "train" else task.held_out:
         if data.missing_answer:
             raise RunError(f"{data.missing_answer}. The accuracy reward needs one.")
-        prose.check(data, is_only_signal=names == ["accuracy"] and not opts.teacher)
-    if "accuracy" in names and not equality.is_installed():
+        prose.check(data, is_only_signal)
+    if not equality.is_installed():
         notice(r"math-verify is not installed, so a number must be given as one: \sqrt{4} does not count for 2.")
-    for name in ("agent", "environment"):
-        if name in names and not getattr(opts, name):
-            raise RunError(f"--rewards {name} needs an --{name}")
 
 
 class GroupScorer(Protocol):
@@ -140,11 +148,10 @@ class GroupScorer(Protocol):
 
 
 class Rewards:
-    """The rewards that the specs name, loaded once. The user's own run in another process; leave with `close`."""
+    """The rewards that the specs name, loaded once, and the built-in ones. Leave it with `close`."""
 
     def __init__(self, specs: Sequence[Spec], opts: Options) -> None:
-        self.weights: dict[str, float] = {}
-        self.progress = Progress()  # TRL's rewards may read it
+        self.weights: dict[str, float] = {}  # of those that are named; `settle` adds the defaults
         self._built_in: dict[str, Reward] = {
             "accuracy": accuracy,
             "format": format,
@@ -153,15 +160,15 @@ class Rewards:
         self._graders = ThreadPoolExecutor(_GRADING_THREADS)  # with no time limit, since they have their own
         self._workers = Workers(opts.reward_workers, opts.reward_timeout)
         self._group_scorers: dict[str, GroupScorer] = {}
-        self._opts, taken = opts, [*self._built_in, *filter(opts.has_reward, ("judge", "model"))]
-        self._users = UserRewards(self._workers, self.progress, taken)
+        taken = [*self._built_in, *filter(opts.has_reward, ("judge", "model"))]
+        self._users = UserRewards(self._workers, taken)
         try:
-            self.add(specs)
+            self._load(specs, opts)
         except BaseException:
             self.close()
             raise
 
-    def add(self, specs: Sequence[Spec]) -> None:
+    def _load(self, specs: Sequence[Spec], opts: Options) -> None:
         for code, weight in map(with_weight, specs):
             is_ours = code in (*self._built_in, "environment", "agent", "judge", "model", accuracy, format, brevity)
             name = name_of(code) if is_ours else self._users.load(code, len(self.weights) + 1)
@@ -169,7 +176,7 @@ class Rewards:
                 raise RunError(f"--rewards names {name} twice")
             self.weights[name] = weight
             if code in ("judge", "model"):
-                self._group_scorers[name] = self._group_scorer(name, self._opts)
+                self._group_scorers[name] = self._group_scorer(name, opts)
 
     def _group_scorer(self, name: str, opts: Options) -> GroupScorer:
         if name == "judge":
@@ -182,10 +189,18 @@ class Rewards:
         self._reward_model = RewardModel(opts)
         return self._reward_model
 
+    def bytes_on_device(self, dtype: Any) -> int:
+        """What `load_weights` will take."""
+        return self._reward_model.count_parameters() * dtype.itemsize if "model" in self._group_scorers else 0
+
     def load_weights(self, dtype: Any) -> None:
         """Those of the reward model, if there is one."""
         if "model" in self._group_scorers:
             self._reward_model.load(dtype)
+
+    def now_at(self, global_step: int, max_steps: int) -> None:
+        """How many steps are trained, and of how many. TRL's rewards may read that."""
+        self._users.progress = Progress(global_step, max_steps)
 
     def spent(self) -> Counter[str]:
         """This rank's calls of the judge and their tokens since this was last asked, if there is a judge."""

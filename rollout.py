@@ -114,8 +114,12 @@ class Rollout:
         opts: Options,
         position: Any,
         episodes: Episodes,
+        weights: dict[str, float],
+        steps: int,
     ) -> None:
-        """`position` is what `position()` gave in the run that this one continues."""
+        """`position` is what `position()` gave in the run that this one continues. It has `steps` in all."""
+        self.weights = weights  # of the rewards in training
+        self._steps = steps
         self._engine, self._prompts, self._scorer, self._episodes, self._opts = engine, prompts, scorer, episodes, opts
         self._order = prompts.order(opts, position["taken"] if position else 0)
         self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
@@ -129,7 +133,7 @@ class Rollout:
         self._full_step = min(opts.rollout_batch_size, len(prompts.indices))  # groups; an epoch may end with fewer
         learns_from_ties = bool(opts.teacher or opts.entropy_coef)
         self._warnings = RunWarnings(expects_ties=learns_from_ties, expects_cuts=opts.ignore_eos)
-        called = [name for name in scorer.weights if name != episodes.own_reward]
+        called = [name for name in weights if name != episodes.own_reward]
         may_forfeit = bool(opts.agent or opts.reward_pretrain)  # see `Reply.forfeit`
         self._report = RolloutReport(self._warnings, called, prompts.sources, self._full_step, may_forfeit)
 
@@ -137,7 +141,7 @@ class Rollout:
         """The groups of `step` with their rewards, the same on every rank; none once the prompts have run out."""
         ranks.now_in(f"the sampling of step {step}")
         began = perf_counter()
-        self._scorer.progress.global_step = step - 1
+        self._scorer.now_at(step - 1, steps)
         self._fill_queue(step, steps, version)
         if not self._queue:
             return []
@@ -150,7 +154,7 @@ class Rollout:
             groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]  # the untied ones first
 
         metrics |= self._report.of(sampled)
-        metrics |= self._episodes.report(sampled, self._scorer.weights, self._warnings)
+        metrics |= self._episodes.report(sampled, self.weights, self._warnings)
         metrics |= self.spent("judge/")
         metrics["rollout/staleness"] = fmean(step - 1 - group.version for group in groups)
         metrics |= {"time/rollout": seconds, "time/wait": perf_counter() - began}
@@ -160,7 +164,7 @@ class Rollout:
         self, prompts: Prompts, rows: list[int], sampling: Sampling, weights: Weights, step: int
     ) -> list[Group]:
         """Scored groups for an evaluation."""
-        self._scorer.progress.global_step = step
+        self._scorer.now_at(step, self._steps)
         self.latest.clear()
         return self.finish(self.start(prompts, rows, sampling, weights, "eval", step))
 
@@ -207,7 +211,7 @@ class Rollout:
         return more, seconds
 
     def _start_training(self, rows: list[int], key: Any, version: int, spare: int) -> PendingBatch:
-        return self.start(self._prompts, rows, self._sampling, self._scorer.weights, key, version, spare)
+        return self.start(self._prompts, rows, self._sampling, self.weights, key, version, spare)
 
     def start(
         self,

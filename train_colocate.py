@@ -7,6 +7,8 @@ their group. `grpo_step` is that step, `loop` repeats it, and `start` wires its 
 from the paper. The other modes stand at the end.
 """
 
+import sys
+
 from lora_grpo import progress
 from lora_grpo.errors import RunError, notice, reported_once
 from lora_grpo.imports import addon, siblings
@@ -14,11 +16,23 @@ from lora_grpo.imports import addon, siblings
 with siblings(__file__):  # the files beside this one, even if the caller has a rewards.py or an options.py too
     from options import Options
 
+
+def report(opts: Options) -> None:
+    """Write a page on what a run learned, and on how it compares with others."""
+    with addon("--mode report"):
+        from lora_grpo.addons import report
+    report.write(opts.save_path, opts.compare)
+
+
 if __name__ == "__main__":  # before the slow imports, so that --help and a wrong flag answer at once
     with reported_once():
         _options = Options.parse()
-    progress.show()
+        if _options.mode == "report":  # which needs none of them
+            report(_options)
+            sys.exit()
+    progress.now_in("start-up")
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,8 +42,6 @@ from lora_grpo import ranks
 from lora_grpo.logs import evaluation
 from lora_grpo.logs.evaluation import Evaluator, HeldOutLoss
 from lora_grpo.logs.log import Log, timed
-from lora_grpo.model.loading import Base
-from lora_grpo.model.sharded import CpuOffload
 from lora_grpo.records import Group
 from lora_grpo.runtime import hardware, memory
 from lora_grpo.runtime.memory_estimate import Sizes
@@ -141,7 +153,7 @@ def evaluate(run: Run, step: int) -> None:
     with run.sync.current(step), run.log.keeping(f"evaluations/step{step}.jsonl", run.rollout.latest):
         results = run.evaluator.evaluate(step)
     if run.opts.save_best and (main := run.evaluator.main(step)):
-        score = {"of": main.name, "rewards": run.rewards.weights, "value": main.mean}
+        score = {"of": main.name, "rewards": run.rollout.weights, "value": main.mean}
         run.saver.save_if_best(step, score, not main.is_loss, run.evaluator.before_and_after(step))
     tags = evaluation.tags(results) | run.rollout.spent("judge/eval_")
     if step == 0 and run.opts.teacher:  # so that its curve begins at the untrained model
@@ -154,9 +166,11 @@ def sum_up(run: Run, step: int, adapter: Path) -> None:
     opts, results = run.opts, run.evaluator.results
     if results:
         notice(f"\n{evaluation.table(results)}")
+    python = shlex.join([sys.executable, __file__])
     best = ckpt.best(opts) if opts.save_best else None
     notice(f"\nBest:    {best.path} (step {best.step})" if best else "")
     notice(f"Adapter: {adapter}\nCurves:  tensorboard --logdir {adapter.with_name('tensorboard')}")
+    notice(f"Report:  {python} --mode report --save_path {shlex.quote(opts.save_path)}")
     if fall := run.evaluator.fall(step):
         kept = "" if opts.save_best else ", and --save_best would keep the best step"
         notice(f"\nWarning: {fall}. A lower --actor_learning_rate may help{kept}.")
@@ -172,31 +186,27 @@ def start(opts: Options) -> Iterator[Run]:
         rewards = session.own(Rewards(opts.rewards, opts))
         base = describe(opts)
         hardware.check_dtype(base.dtype)
-        teachers_base = None
+        teachers_base, teachers_bytes = None, 0.0
         if opts.teacher:
             with addon("--teacher"):
                 from lora_grpo.addons import distillation
             teachers_base = distillation.describe_teacher(base, opts, describe)
+            teachers_bytes = distillation.bytes_a_rank(teachers_base)
 
         ranks.now_in("the reading of the data")
         opts = replace(opts, pretrain=base.name, prompt_max_len=prompts.longest_prompt(opts, base))
-        episodes = rollouts.episodes(opts, base)  # of tools, an environment or an agent
-        if episodes:
-            session.own(episodes)
-        opts, task = prompts.load(
-            opts, base, episodes.schemas if episodes else (), episodes.own_tasks if episodes else ""
-        )
-        opts, more_rewards = rewarding.with_defaults(opts, task, episodes)
-        rewards.add(more_rewards)
-        rewarding.check(list(rewards.weights), task, opts)
+        episodes = session.own(rollouts.episodes(opts, base))  # one turn; or tools, an environment or an agent
+        opts, task = prompts.load(opts, base, episodes.schemas, episodes.own_tasks)
+        opts, weights = rewarding.settle(opts, rewards.weights, task, episodes.own_reward)
+
         skeleton = base.skeleton()
         if resumed:
             settings = ckpt.settings_of(resumed, settings, skeleton)
         layers = lora.targets(skeleton, settings)
         opts = engine.choose(opts, base, settings, layers, task.has_images)
         sizes = Sizes.of(base, skeleton, lora.blocks(skeleton), layers, settings.rank)
-        others = bytes_a_rank(teachers_base)
-        grows = episodes or opts.mode in ("sft", "chat")  # then a prompt is more than its row
+        others = teachers_bytes + rewards.bytes_on_device(base.dtype)
+        grows = opts.tools or opts.code_makes_prompts or opts.mode == "sft"  # then a prompt is more than its row
         sets = None if grows else [task.train] * opts.trains + task.held_out
         any_engine = given.engine_type == "auto" and given.sync_method in ("auto", "adapter")
         plan = memory.plan(opts, sizes, sets, others, any_engine)  # the savings that make the run fit
@@ -220,7 +230,6 @@ def start(opts: Options) -> Iterator[Run]:
         done, position = (resumed.step, resumed.state["data"]) if resumed else (0, None)
 
         ranks.now_in("the start of the engine")
-        policy.offload = CpuOffload(policy.blocks) if opts.offload_base else None
         sampler = session.own(engine.start(base, skeleton, layers, opts, plan.cache_bytes))
         sync = Sync(policy, settings, sampler, opts)
         probe = Probe(trainer, sampler, sync, opts)
@@ -228,18 +237,12 @@ def start(opts: Options) -> Iterator[Run]:
             probe.prove(task.probe_prompt())
             sync.publish(*ckpt.live_version(resumed, policy, opts))
 
-        rewards.progress.max_steps = steps = task.steps(opts)
-        rollout = Rollout(sampler, base, task.train, rewards, opts, position, episodes)
+        steps = task.steps(opts)
+        rollout = Rollout(sampler, base, task.train, rewards, opts, position, episodes, weights, steps)
         saver = ckpt.Saver(trainer, settings, opts, session.emergency, rollout.position, sync, resumed)
         log = session.own(Log(opts, done + 1 if resumed else 0, session.emergency.lock, writes=opts.mode != "chat"))
-        evaluator = Evaluator(
-            task.held_out, rollout.held_out, rewards.weights, base.stop_ids, held_out_losses, log, opts
-        )
+        evaluator = Evaluator(task.held_out, rollout.held_out, weights, base.stop_ids, held_out_losses, log, opts)
         yield Run(opts, done, steps, task, rewards, rollout, annotators, trainer, sync, probe, saver, evaluator, log)
-
-
-def bytes_a_rank(sharded: Base | None) -> float:
-    return sum(weight.nbytes for weight in sharded.skeleton().parameters()) / ranks.size() if sharded else 0
 
 
 # The other modes. Each is an add-on, and a caller of `start` or of nothing.
@@ -289,19 +292,13 @@ def export(opts: Options) -> None:
         export.export(describe(opts), checkpoint, opts)
 
 
-def report(opts: Options) -> None:
-    """Write a page on what the run learned, and on how it compares with others."""
-    with addon("--mode report"):
-        from lora_grpo.addons import report
-    report.write(opts.save_path, opts.compare)
-
-
 def main(opts: Options) -> None:
     modes = {"train": train, "sft": warm_up, "bench": bench, "chat": chat, "export": export, "report": report}
     modes[opts.mode](opts)
 
 
 if __name__ == "__main__":
-    with reported_once(), progress.shown():
+    with reported_once():
+        progress.hide()
         main(_options)
         ranks.stop()

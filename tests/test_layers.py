@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # As docs/changing.md shows them, from the top. The package's loose files lie below all of these.
-LAYERS = ["addons", "logs", "runtime", "engines", "data", "workers", "grading", "model", "cli"]
+LAYERS = ["addons", "logs", "runtime", "engines", "data", "grading", "workers", "model", "cli"]
 ADDONS = "lora_grpo.addons."
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): file

@@ -42,7 +42,7 @@ class Attempt:
 
 def bench(run: Run, folders: Sequence[Path], read: Callable[[Path], Checkpoint | None]) -> None:
     """All ranks call this together, and only rank 0 need have the checkpoints' `folders`."""
-    policy, evaluator, rewards = run.trainer.policy, run.evaluator, run.rewards.weights
+    policy, evaluator, rewards = run.trainer.policy, run.evaluator, run.rollout.weights
     measure = "reward" if rewards and "accuracy" not in rewards else "accuracy"
     seen: dict[str, dict[str, dict[int, Attempt]]] = {}  # by label, set and row
 

@@ -121,8 +121,7 @@ class ChatSession:
         sampling = Sampling(1, opts.generate_max_len, temperature, opts.top_p, stop_ids, tuple(opts.stop))
         rows: Any = {seed: prompt}  # a row's number makes its seed
         ranks.now_in("the reply")
-        with progress.shown():
-            return self._sample(rows, [seed], sampling, {}, 0)[0].replies[0]
+        return self._sample(rows, [seed], sampling, {}, 0)[0].replies[0]
 
     def _show(self, who: str, reply: Reply) -> None:
         said = trajectories.transcript(reply)

@@ -43,6 +43,11 @@ def describe_teacher(student: Base, opts: Options, describe: Callable[[Options, 
     return base
 
 
+def bytes_a_rank(base: Base | None) -> float:
+    """Of a teacher's weights, for the memory plan. An adapter's are too few to count."""
+    return sum(weight.nbytes for weight in base.skeleton().parameters()) / ranks.size() if base else 0
+
+
 class Teacher:
     def __init__(
         self,

@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -56,8 +57,14 @@ class RewardModel:
             raise RunError(f"{self._flag} has no chat template: put a chat_template.jinja in its folder")
         own = replace(opts, chat_template="", chat_template_kwargs="", reply_prefix="")
         self._chat = Chat(tokenizer, None, own, guards_only_turn_ends=True)
+        self._config = config
         self._context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._worker = ThreadPoolExecutor(1)  # the event loop has episodes to serve meanwhile
+
+    def count_parameters(self) -> int:
+        with suppress(ValueError), torch.device("meta"):  # loading it will say what is wrong
+            return transformers.AutoModelForSequenceClassification.from_config(self._config).num_parameters()
+        return 0
 
     def load(self, dtype: torch.dtype) -> None:
         auto = transformers.AutoModelForSequenceClassification

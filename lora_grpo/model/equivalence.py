@@ -40,7 +40,7 @@ def objection(config: Any) -> str:
     return ""
 
 
-def why_not(model: Any, blocks: Any, device: torch.device) -> str:
+def fallback_reason(model: Any, blocks: Any, device: torch.device) -> str:
     """The reason to fall back to the plain path; empty if there is none.
 
     It tries `prefix_sharing.share` on the whole, unsharded model. If it gives a reason, the model is as it was.

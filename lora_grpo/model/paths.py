@@ -171,7 +171,7 @@ Path = SharedPath | PlainPath
 
 def choose(model: Any, blocks: Any, base: Base) -> None:
     """Try the shared path on rank 0, which has the weights, and set every rank's model up for what it finds."""
-    reason = equivalence.why_not(model, blocks, ranks.device()) if ranks.rank() == 0 else ""
+    reason = equivalence.fallback_reason(model, blocks, ranks.device()) if ranks.rank() == 0 else ""
     base.fallback_reason = ranks.gather(reason)[0]
     if base.fallback_reason:
         notice(f"{base.name} takes the plain path, which shares no prompt: {base.fallback_reason}.")

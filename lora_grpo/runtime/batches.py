@@ -24,7 +24,6 @@ class PendingBatch:
         self.error: RunError | None = None  # on this rank
         self._began = perf_counter()
         self._places: dict[Future[Group], int] = {}  # of this rank's groups
-        progress.follow(self._places, "groups")  # from now, since an engine may sample before `submit` returns
 
     def add(self, place: int, group: Awaitable[Group]) -> None:
         """Start the coroutine that gives the scored group at this place in `rows`."""
@@ -34,12 +33,13 @@ class PendingBatch:
             self.seconds = perf_counter() - self._began
             return scored
 
-        self._places[event_loop.start(timed())] = place
+        future = event_loop.start(timed())
+        self._places[future] = place
+        progress.follow(future, "groups")
 
     def wait(self) -> list[Group]:
         """Give every rank all groups. If one rank has an error, all raise, and so all clean up."""
         mine: dict[int, Group] = {}
-        progress.follow(self._places, "groups")
         try:
             for scored in as_completed(self._places):
                 mine[self._places[scored]] = group = scored.result()

@@ -36,7 +36,7 @@ class Session:
         if self.opts.use_wandb and not importlib.util.find_spec("wandb"):
             raise RunError("--use_wandb needs the client: pip install wandb")
         with ExitStack() as self._stack:
-            self._stack.enter_context(progress.shown())
+            self._stack.callback(progress.hide)
             ranks.now_in("start-up")
             self._stack.enter_context(emergency.watched(self.emergency.end_process))
             ranks.start()

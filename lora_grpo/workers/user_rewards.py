@@ -41,8 +41,9 @@ def with_weight(spec: Spec) -> tuple[Code, float]:
 
 
 class UserRewards:
-    def __init__(self, workers: Workers, progress: Progress, built_in: Collection[str]) -> None:
-        self._workers, self._progress, self._built_in = workers, progress, built_in
+    def __init__(self, workers: Workers, built_in: Collection[str]) -> None:
+        self._workers, self._built_in = workers, built_in
+        self.progress = Progress()
         self._signatures: dict[str, RewardSignature] = {}
 
     def load(self, code: Code, number: int) -> str:
@@ -105,7 +106,7 @@ class UserRewards:
         if not (prompt.is_chat or prompt.tools or environments):
             question = prompt.messages[-1]["content"] if prompt.messages else prompt.text
             texts = {"prompts": [question] * len(replies), "completions": [reply.text for reply in replies]}
-        return offered | {"trainer_state": self._progress}, chats, texts, [one.key for one in environments]
+        return offered | {"trainer_state": self.progress}, chats, texts, [one.key for one in environments]
 
 
 def _for_verl(prompt: Prompt, reply: Reply) -> dict[str, Any]:

@@ -122,11 +122,11 @@ def test_the_check_finds_what_a_familiar_name_would_hide(llama, change, reason, 
     model = plain_model(llama).to(dtype)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     change(model)
-    assert reason in equivalence.why_not(model, model.model.layers, torch.device("cpu"))
+    assert reason in equivalence.fallback_reason(model, model.model.layers, torch.device("cpu"))
     assert model.config._attn_implementation == "eager"
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     unchanged = plain_model(llama).to(dtype)
-    assert equivalence.why_not(unchanged, unchanged.model.layers, torch.device("cpu")) == ""
+    assert equivalence.fallback_reason(unchanged, unchanged.model.layers, torch.device("cpu")) == ""
 
 
 def test_models_that_cannot_be_trained_are_refused_before_their_weights_load(llama, tmp_path):

@@ -101,7 +101,7 @@ def test_resuming_after_every_stop_gives_the_unbroken_run(ended, out):
     assert_close(adapter(run), adapter(unbroken), 0)
     assert_close(stored(run, "exp_avg_sq"), stored(unbroken, "exp_avg_sq"), 0)
     assert without_costs(run) == without_costs(unbroken)  # the evaluation that was cut short is among them
-    assert not (run / "set_aside").exists()
+    assert not list(run.glob("set_aside/*/metrics.jsonl"))  # only the replies of the steps that were stopped are there
 
 
 @reads("a failing reward")

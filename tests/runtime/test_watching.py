@@ -6,16 +6,12 @@ import re
 import sys
 import termios
 import threading
-import time
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from statistics import fmean
 
-from processes import wait_for
 from support import REWARD, metrics, replies, run
 
 from lora_grpo import progress
-from lora_grpo.errors import notice
 from lora_grpo.logs import log
 
 
@@ -35,7 +31,6 @@ def terminal(monkeypatch):
     reader.start()
     with open(theirs, "w", encoding="utf-8") as file, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", file)
-        patch.setattr(progress, "_SECONDS", 0.002)
         yield lambda: received.decode(errors="replace")
     reader.join()
     os.close(ours)
@@ -70,24 +65,12 @@ def test_a_terminal_shows_each_stage_and_keeps_just_what_a_log_holds(llama, tmp_
         r"training of step \d [^\r]* \d/\d passes",
     ):
         assert re.search(rf"\r{stage}", sent()), stage
-    assert "progress" not in [thread.name for thread in threading.enumerate()]
-
-
-def test_the_line_counts_futures_and_ticks_while_the_main_thread_waits(monkeypatch):
-    futures = [Future(), Future()]
-    with terminal(monkeypatch) as sent, progress.shown():
-        progress.now_in("the wait")
-        progress.follow(futures, "groups")
-        futures[1].set_result(None)
-        notice("news")
-        wait_for(lambda: re.search(r"wait  00:0[1-9] .* 1/2 groups", sent()), 60)
-    assert screen(sent()) == ["news", ""]
 
 
 def test_only_the_first_rank_draws(monkeypatch):
     monkeypatch.setenv("RANK", "1")
-    with terminal(monkeypatch) as sent, progress.shown():
-        time.sleep(0.05)
+    with terminal(monkeypatch) as sent:
+        progress.now_in("the wait")
     assert not sent()
 
 
