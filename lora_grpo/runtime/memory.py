@@ -170,9 +170,9 @@ def _savings_in_order(asked: MemoryEstimate) -> list[_Flags]:
     possible: list[tuple[_Flags, bool]] = [
         ({"enable_engine_sleep": True}, opts.trains and can_sleep),
         ({"gradient_checkpointing": True}, opts.trains),
+        ({"adam_offload": True}, opts.trains and on_gpu),
         ({"micro_train_tokens": usual // 2}, opts.trains and not opts.micro_train_tokens),
         ({"micro_train_tokens": usual // 4}, opts.trains and not opts.micro_train_tokens),
-        ({"adam_offload": True}, opts.trains and on_gpu),
         ({"offload_activations": True}, opts.trains and on_gpu),
         ({"offload_base": True}, can_sleep and asked.ranks == 1),
     ]
