@@ -1,9 +1,17 @@
 """The objective: from rewards to an advantage for each token, and from a pass's log-probs to its loss.
 
-GRPO (Shao et al. 2024) with two departures: the default mean is over tokens, as in DAPO, and each
-token is weighted by how much likelier the trainer finds it than the engine did, which corrects
-for the engine's rounding and for stale weights. A tensor has one entry for each token that the
-policy wrote, reply after reply, so there is no padding and no mask.
+With the default flags, for token t of reply i in a group:
+
+    A_i    = (reward_i - mean of the group) / deviation of the group          `advantages`
+    r_t    = policy now / policy at the start of the step
+    w_t    = min(2, policy at the start of the step / engine)
+    loss_t = -w_t * min(r_t * A_i, clip(r_t, 0.8, 1.2) * A_i)                 `loss`
+    loss   = the mean of loss_t over all tokens of the update                 `token_weights`, `pass_loss`
+
+That is GRPO (Shao et al. 2024) with three departures. The mean is over tokens, as in DAPO. The KL penalty is off unless
+asked for. And w_t, truncated importance sampling, corrects for the engine's rounding and for stale weights.
+
+A tensor has one entry for each token that the policy wrote, reply after reply, so there is no padding and no mask.
 """
 
 import math
@@ -16,7 +24,7 @@ from lora_grpo.model.paths import Pass
 from lora_grpo.records import Group, Reply
 from options import Options
 
-_MAX_IMPORTANCE = 2.0
+_MAX_IMPORTANCE = 2.0  # the cap on w_t
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
 _EPSILON = 1e-6  # beside a standard deviation
 
@@ -46,7 +54,7 @@ def advantages(rewards: Sequence[float], estimator: str = "group_norm") -> list[
         return (centred / (values.std() + _EPSILON)).tolist()
     if estimator == "rloo":  # the reward minus the mean of the others (Ahmadian et al. 2024)
         return (centred * len(values) / (len(values) - 1)).tolist()
-    return centred.tolist()  # Dr. GRPO (Liu et al. 2025), and the first half of REINFORCE++
+    return centred.tolist()  # Dr. GRPO (Liu et al. 2025), and the first part of REINFORCE++
 
 
 def _whiten(replies: Sequence[Reply]) -> None:
@@ -80,21 +88,28 @@ def has_gradient(reply: Reply, opts: Options) -> bool:
 
 
 def token_weights(lengths: Sequence[int], mode: str, max_length: int = 1) -> list[float]:
-    """What one token of each reply counts in the mean over a whole update."""
-    if mode == "token-mean":
+    """What one token of each reply counts in the mean over a whole update. `mode` is --loss_agg_mode.
+
+    Since these are fixed for the update, the losses of its passes and of its ranks simply add up.
+    """
+    if mode == "token-mean":  # DAPO: every token counts alike
         total = sum(lengths)
         return [1 / total for _ in lengths]
     if mode == "seq-mean-token-sum-norm":  # Dr. GRPO: a constant, so that no length is favoured
         return [1 / (len(lengths) * max_length) for _ in lengths]
-    return [1 / (len(lengths) * length) for length in lengths]
+    return [1 / (len(lengths) * length) for length in lengths]  # the GRPO paper: every reply counts alike
 
 
 def pass_loss(logp: Tensor, entropy: Tensor, batch: Pass, opts: Options) -> tuple[Tensor, dict[str, Tensor]]:
-    """One pass's share of its update's loss, and per-token values whose means are logged under their tags."""
+    """One pass's share of its update's loss, and per-token values whose means are logged under their tags.
+
+    `logp` and `entropy` have their gradient. A pass may hold only a piece of a group, so a term that compares replies
+    must ask `packing.plan` for `whole_groups`.
+    """
     assert batch.old is not None
     advantage, logged = batch.advantage, {"actor/entropy": entropy}
     if opts.teacher:  # on-policy distillation (Agarwal et al. 2024), with the reverse KL at the sampled token
-        logged["actor/teacher_kl"] = batch.old - batch.teacher
+        logged["actor/teacher_kl"] = batch.old - batch.column("teacher")
         advantage = advantage - opts.teacher_coef * logged["actor/teacher_kl"]
     losses, more = loss(logp, batch.old, batch.sampled, batch.reference, advantage, batch.lengths, opts)
     if opts.entropy_coef:
@@ -126,7 +141,7 @@ def loss(
         clipped = gain_if_clipped < ratio * advantage
     importance = (old - sampled).exp().clamp(max=_MAX_IMPORTANCE)
     losses, logged = -importance * gain, {"actor/clip_frac": clipped.float()}
-    if reference is not None:
+    if reference is not None:  # the estimators of KL(policy || reference) are from Schulman 2020
         d = (reference - logp).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
         logged["actor/kl"] = d.expm1() - d if opts.kl_estimator == "k3" else d.square() / 2
         losses = losses + opts.init_kl_coef * logged["actor/kl"]
@@ -134,7 +149,7 @@ def loss(
 
 
 def learning_rate(step: int, steps: int, opts: Options) -> float:
-    """The rate of every update of `step`, counted from 1."""
+    """The rate of every update of `step`, counted from 1: a linear warm-up, and then constant or a cosine."""
     warmup = math.ceil(round(opts.lr_warmup_ratio * steps, 9))
     if step <= warmup:
         return opts.actor_learning_rate * step / warmup

@@ -1,7 +1,11 @@
-"""Proof that the engine samples from the trainer's weights: once at start-up, then at every step.
+"""The sync check: that the engine samples from the trainer's weights, at start-up and then at every step.
 
-SGLang answers "success" to names that it does not know and loads some adapters wrongly, and a run
-that samples from the base model looks healthy. So only log-probs are believed.
+SGLang answers "success" to names that it does not know and loads some adapters wrongly, and a run that samples from the
+base model looks healthy. So only log-probs are believed. The gap is the mean distance between those that the engine
+reports for its own tokens, and those that the trainer computes for them.
+
+A small gap says nothing at start-up, since a fresh adapter changes nothing. So the check sends a probe: the adapter
+with noise in B, large enough to move the trainer's log-probs well beyond rounding. The engine must move with them.
 """
 
 import math
@@ -47,6 +51,8 @@ _FEW_TOKENS = 16  # a mean of fewer is noisy, so the limits widen
 
 
 class Probe:
+    """All ranks call each method together. Both raise a RunError if the engine has other weights."""
+
     def __init__(self, trainer: Trainer, engine: Engine, sync: Sync, opts: Options) -> None:
         self._trainer, self._engine, self._sync, self._opts = trainer, engine, sync, opts
         self._limits = _FP32 if engine.exact else _BF16
@@ -54,9 +60,12 @@ class Probe:
         self._warned = False
 
     def prove(self, prompt: Prompt) -> None:
-        """Move one kind of projection at a time, and require every server to move as the trainer does."""
+        """Move one kind of projection at a time, and require every server to move as the trainer does.
+
+        This leaves the last probe in the engine, so a sync must follow.
+        """
         policy = self._trainer.policy
-        self._sync.before_training()  # with sleep on, what is proved is a woken engine
+        self._sync.before_training()  # with sleep on, what is checked is a woken engine
         self._noise, _ = self._compare(prompt, policy.adapter, _SAMPLING)
         self._check_finite(self._noise, "before any training")
         if not self._noise <= self._limits.before_training:
@@ -66,10 +75,11 @@ class Probe:
             )
         # The built-in engine refuses unknown names itself, so one probe of all layers will do.
         for kind in dict.fromkeys(map(adapters.kind, policy.layers)) if self._engine.external else [""]:
-            self._prove_kind(prompt, kind)
+            self._check_kind(prompt, kind)
         notice(f"Sync proved: the engine follows a probe adapter (log-prob gap {self._noise:.1g}).")
 
-    def _prove_kind(self, prompt: Prompt, kind: str) -> None:
+    def _check_kind(self, prompt: Prompt, kind: str) -> None:
+        """`kind` is a projection's name, such as q_proj, or empty for all adapted layers at once."""
         gap, moved, visible = self._probe(prompt, kind, _SAMPLING, _VISIBLE_NOISES)
         if not moved >= visible:
             longer = replace(_SAMPLING, max_tokens=max(_SAMPLING.max_tokens, min(_LONGER, self._opts.generate_max_len)))
@@ -132,7 +142,10 @@ class Probe:
         return gaps.max().item(), (logp - before).abs().mean().item()
 
     def watch(self, groups: list[Group], metrics: dict[str, float], step: int) -> None:
-        """Warn when the gap grows, and stop when it means the wrong weights."""
+        """After a step's training: warn when the gap grows, and stop when it means the wrong weights.
+
+        The trainer has usually measured it already, on the log-probs that the loss needs anyway.
+        """
         opts = self._opts
         if "sync/logprob_gap" not in metrics:
             # Every group was tied or stale, so score one reply under the version that it names.
@@ -153,6 +166,7 @@ class Probe:
         cause = "Check the engine's log for a failed sync, and that nothing else changes its weights."
         if not self._engine.exact:
             warn, stop = max(warn, _WARN_NOISES * self._noise), max(stop, _STOP_NOISES * self._noise)
+        # A low temperature enlarges every difference of logits.
         slack = max(1, 1 / opts.temperature) * max(1, (_FEW_TOKENS / tokens) ** 0.5)
         if not gap <= stop * slack:
             raise RunError(
@@ -164,5 +178,6 @@ class Probe:
 
 
 def _reported(groups: list[Group]) -> torch.Tensor:
+    """The engine's log-probs, in the order of `Trainer.score`."""
     replies = (reply for group in groups for _, reply in group.sequences())
     return torch.tensor([logp for reply in replies for logp in reply.written(reply.logprobs)])

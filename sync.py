@@ -1,9 +1,15 @@
 """The trainer's weights to the engine, and the record of which version is live.
 
-`merged` sends W + scale * B @ A for the adapted layers, `checkpoint` sends the same through the
-disk, and `adapter` sends A and B: the built-in engine then multiplies with the trainer's own frozen
-weights. A merge is out of place, in fp32, and rounded once, at random: merging and unmerging in bf16
-would wear the base weights down. `probe.py` proves that they arrive.
+    --sync_method   what is sent                                  the engine then computes
+    merged          W + scale * B @ A, for the adapted layers     a plain model
+    checkpoint      the same, through files                       a plain model
+    adapter         LoRA's A and B                                the base, and the adapter beside it
+
+With `adapter`, the built-in engine multiplies with the trainer's own frozen weights, so the base is held once.
+
+A merge is out of place and in fp32: merging and unmerging in bf16 would wear the base weights down. It is rounded once,
+and stochastically, since rounding to the nearest would lose every change that is smaller than bf16's spacing.
+`probe.py` checks that the weights arrive.
 """
 
 import shutil
@@ -23,17 +29,20 @@ from lora_grpo.adapters import Adapter
 from lora_grpo.model.sharded import Policy
 from options import Options
 
-_BUCKET_BYTES = 256 * 2**20
+_BUCKET_BYTES = 256 * 2**20  # of weights that are gathered and sent at a time
 
 
 class Sync:
+    """A step calls `before_training` and `after_training`. All ranks call each method together."""
+
     def __init__(self, policy: Policy, settings: lora.Settings, engine: Engine, opts: Options) -> None:
         self.version = 0  # steps trained into the live weights
         self.adapters: dict[int, Adapter] = {}  # of every version that an untrained reply may name
         self._policy, self._engine, self._opts = policy, engine, opts
-        self._has_base = engine.external and not settings.rewrites_base
+        self._has_base = engine.external and not settings.rewrites_base  # else the next sync sends every weight
         self._asleep = False
         self._experts = lora.experts(policy.model)
+        # Of the latest sync: its size, and the two sums whose ratio is the share of B @ A that rounding has kept.
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
 
     def publish(self, version: int, adapter: Adapter | None = None) -> dict[str, float]:
@@ -46,7 +55,7 @@ class Sync:
         return self.send(self.adapters[version])
 
     def before_training(self) -> None:
-        """Take back whatever memory the engine can spare."""
+        """Take back whatever memory the engine can spare: all of it, or the weights that the next sync replaces."""
         opts = self._opts
         if self._asleep:
             return
@@ -59,6 +68,7 @@ class Sync:
             self._engine.discard({adapters.weight_name(layer) for layer in self._policy.layers})
 
     def after_training(self, step: int) -> dict[str, float]:
+        """Sync if it is due. Between syncs, an engine that slept gets the live version back."""
         if step % self._opts.sync_interval == 0:
             return self.publish(step)
         if self._asleep:
@@ -76,7 +86,7 @@ class Sync:
 
     @torch.no_grad()
     def send(self, adapter: Adapter) -> dict[str, float]:
-        """When this returns, every server and shard serves `adapter`."""
+        """When this returns, every server and shard is awake and serves `adapter`. The live version stays as it is."""
         engine, policy = self._engine, self._policy
         ranks.now_in("a sync")
         self._bytes, self._kept, self._change = 0, torch.zeros(()), torch.zeros(())
@@ -90,10 +100,10 @@ class Sync:
         else:
             if not self._has_base:
                 self._send_weights(None)
-            halves = {name: whole(half).to(policy.base.dtype) for name, half in adapter.items()}
-            self._bytes += sum(half.nbytes for half in halves.values())
-            engine.load_adapter(halves, policy.scale)
-            del halves
+            gathered = {name: whole(weight).to(policy.base.dtype) for name, weight in adapter.items()}
+            self._bytes += sum(weight.nbytes for weight in gathered.values())
+            engine.load_adapter(gathered, policy.scale)
+            del gathered
         if self._asleep:
             ranks.free_gpu_cache()
             engine.wake("kv_cache")
@@ -101,6 +111,7 @@ class Sync:
         return {"sync/bytes": self._bytes, "sync/kept": (self._kept / self._change).item() if self._change else 1.0}
 
     def _send_weights(self, adapter: Adapter | None) -> None:
+        """The model's own weights, with `adapter` merged in if there is one."""
         self._engine.begin_update()
         ranks.barrier()
         if self._opts.sync_method == "checkpoint":
@@ -147,8 +158,9 @@ class Sync:
         yield bucket
 
     def _merged(self, weight: Tensor, adapter: Adapter, layer: str) -> Tensor:
+        """W + scale * B @ A in W's dtype. The weights of routed experts are a stack, with one matrix for each."""
         a, b = map(whole, adapters.pair(adapter, layer))
-        weight = weight.to(a.device)  # it may be parked
+        weight = weight.to(a.device)  # it may be offloaded to the host
         if adapters.is_expert(layer):
             a, b = adapters.by_expert(a, b, len(weight))
             factors = (a.mT, b.mT) if self._experts[layer.rpartition(".")[0]].is_transposed else (b, a)
@@ -158,7 +170,7 @@ class Sync:
         if weight.dtype == torch.float32:
             return exact
         merged = adapters.rounded(exact, adapters.weight_name(layer), weight.dtype)
-        change = exact.sub_(weight)  # how much of it is left is measured along it
+        change = exact.sub_(weight)  # what rounding leaves of it is measured by a projection onto it
         self._kept = self._kept + (merged.float().sub_(weight) * change).sum()
         self._change = self._change + change.square().sum()
         return merged

@@ -1,6 +1,13 @@
 """The update loop: passes forward and backward through the policy, and the optimizer.
 
-It knows nothing of the objective or of an engine. It is handed passes and a loss.
+    score the passes under the old and the reference policy, as far as the loss needs that
+    for each update:
+        for each of its passes:  log-probs -> loss -> backward     the gradients add up
+        clip, and take one step of AdamW
+
+It knows nothing of the objective or of an engine: it is handed passes and a loss. It keeps no second model either. The
+reference policy is the same base under another adapter, and the first update's own forward passes give its old
+log-probs, so a step of one update with no KL penalty runs each token forward once.
 """
 
 import math
@@ -32,6 +39,8 @@ Loss = Callable[[Tensor, Tensor, Pass, Options], tuple[Tensor, dict[str, Tensor]
 
 
 class Trainer:
+    """It owns the optimizer of the policy's adapter. All ranks call each of its methods together."""
+
     def __init__(self, policy: Policy, opts: Options) -> None:
         self.policy, self._opts, self._path = policy, opts, paths.of(policy.base)
         self.optimizer = torch.optim.AdamW(policy.adapter.values(), betas=(0.9, 0.95), weight_decay=opts.l2, fused=True)
@@ -40,7 +49,7 @@ class Trainer:
         self._sums: Counter[str] = Counter()  # over this rank's tokens of the step; they stay on the device
 
     def train(self, updates: Sequence[Update], loss: Loss, step: int, rate: float) -> dict[str, float]:
-        """All updates of one step, and their metrics."""
+        """All updates of one step, --max_epochs times over at the learning rate `rate`, and their metrics."""
         ranks.now_in(f"the training of step {step}")
         self._step, self._sums, norms = step, Counter(), []
         torch.manual_seed(hash((self._opts.seed, step, ranks.rank())) % 2**63)  # dropout repeats after a resume
@@ -59,7 +68,7 @@ class Trainer:
     def backward(self, batch: Pass, loss: Loss) -> None:
         """Add one pass to the gradient."""
         logp, entropy = self._path.logprobs(self.policy.model, batch, self._opts.temperature, entropy=True)
-        if batch.old is None:
+        if batch.old is None:  # no update has moved the weights yet
             batch.old = self._compared_with_engine(batch, logp.detach())
         value, logged = loss(logp, entropy, batch, self._opts)
         scale = self.loss_scale.value if self.loss_scale else 1
@@ -69,11 +78,15 @@ class Trainer:
             self._sums["tokens"] += sum(batch.lengths)
 
     def apply(self) -> float:
-        """Clip the gradient, take one step of AdamW, and give the norm. With no gradient, nothing moves."""
-        halves, scale = self.policy.adapter.values(), self.loss_scale
-        if scale and (grads := [fsdp.local(half.grad) for half in halves if half.grad is not None]):
+        """Clip the gradient, take one step of AdamW, and give the norm. With no gradient, nothing moves.
+
+        In fp16 the loss was scaled up, so that small gradients survive. If one overflowed, the update is skipped and
+        the scale comes down.
+        """
+        weights, scale = self.policy.adapter.values(), self.loss_scale
+        if scale and (grads := [fsdp.local(weight.grad) for weight in weights if weight.grad is not None]):
             torch._foreach_div_(grads, scale.value)
-        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(halves, self._opts.max_norm, foreach=True)).item()
+        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(weights, self._opts.max_norm, foreach=True)).item()
         if not math.isfinite(norm):
             if not scale:
                 raise RunError(
@@ -96,7 +109,10 @@ class Trainer:
             raise RunError("every update overflowed fp16, so nothing was learned: run more steps, or use --dtype fp32")
 
     def score(self, groups: Sequence[Group], temperature: float, adapter: Adapter) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies under `adapter`, reply after reply, on every rank."""
+        """Log-probs and entropies under `adapter`, with no gradient and no dropout. Every rank gets all of them.
+
+        They have an entry for each token that the policy wrote, in the order of `Group.sequences`.
+        """
         policy = self.policy
         with policy.using(adapter):
             logp, entropy = torch.cat(packing.scored(policy.model, policy.base, groups, temperature, self._opts), 1)
@@ -131,9 +147,11 @@ class Trainer:
         return old
 
     def _add(self, **values: Tensor) -> None:
+        """Nothing is read back here, since that would make the host wait for the device at every pass."""
         self._sums.update({tag: value.detach().sum() for tag, value in values.items()})
 
     def _means(self, norms: list[float]) -> dict[str, float]:
+        """The step's metrics over all ranks: the loss and the norm by update, and the rest by token."""
         total: Counter[str] = Counter()
         for theirs in ranks.gather({tag: float(value) for tag, value in self._sums.items()}):
             total.update(theirs)
@@ -153,7 +171,10 @@ class Trainer:
 
     @contextmanager
     def _base_gathered_once(self, updates: Sequence[Update]) -> Iterator[None]:
-        """Where there is room. The plain path's logits are too large to count on any."""
+        """Where there is room, keep the frozen base unsharded for the step, so that no pass gathers it again.
+
+        The plain path's logits are too large to count on any room.
+        """
         policy, passes = self.policy, _passes(updates)
         is_worth_asking = ranks.size() > 1 and passes and not policy.base.fallback_reason and shards_base(self._opts)
         if is_worth_asking and memory.fits_whole_base(self._sizes, passes, self._opts.gradient_checkpointing):
@@ -165,6 +186,7 @@ class Trainer:
 
     @contextmanager
     def _moments_on_device(self) -> Iterator[None]:
+        """With --adam_offload, AdamW's moments wait in host memory between steps."""
         self._move_moments(ranks.device())
         yield
         self._move_moments(torch.device("cpu"))

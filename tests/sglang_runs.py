@@ -1,4 +1,4 @@
-"""Under torchrun: train each job in turn on one real SGLang server a rank, with the fault that its name asks for."""
+"""Train each job in turn on one real SGLang server a rank, with the fault that its name asks for."""
 
 import faulthandler
 import gc
@@ -10,8 +10,7 @@ from unittest.mock import patch
 
 import train_colocate
 from lora_grpo import ranks
-from lora_grpo.engines.sglang import engine as sglang_engine
-from lora_grpo.engines.sglang import naming
+from lora_grpo.engines.sglang import naming, process
 from lora_grpo.errors import RunError
 from options import Options
 from scripts.gpu_checks.worker import SharedServer
@@ -40,12 +39,12 @@ def renamed(old, new):
 
 FAULTS = {
     "peft_names": renamed("model.layers", "base_model.model.model.layers"),
-    "no_o_proj": renamed("o_proj", "out_proj"),
+    "no_down_proj": renamed("down_proj", "down"),
     "no_tower": renamed("merger", "joiner"),
 }
 faulthandler.enable()
 gc.freeze()
-sglang_engine.OwnServer = Recorded.get
+process.OwnServer = Recorded.get
 ranks.free_gpu_cache = lambda: (real_free(), calls.append("free and meet"))
 
 for name, flags in json.loads(Path(sys.argv[1]).read_text()).items():

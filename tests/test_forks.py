@@ -2,13 +2,16 @@
 
 import importlib.util
 import json
+import os
 import re
 import shutil
+import subprocess
 from dataclasses import replace
 from itertools import groupby
 
 import pytest
 import torch
+import transformers
 from support import (
     ONE_GRADIENT,
     ROOT,
@@ -21,19 +24,21 @@ from support import (
     plain_model,
     replies,
     stored,
+    torchrun,
     write_lines,
 )
+from worlds import AGENT
 
 import ckpt
 import grpo
 import packing
-import train_colocate
 from engine import Group, Reply
+from lora_grpo import adapters
 from lora_grpo.logs import trajectories
 from lora_grpo.records import Prompt
 from lora_grpo.runtime.session import Session
 from options import Options
-from policy import describe
+from policy import describe, load_policy, lora_settings
 from trainer import Trainer
 
 SECTIONS = re.findall(r"(?ms)^### (.*?)\n(.*?)(?=^##)", (ROOT / "docs/changing.md").read_text())
@@ -49,7 +54,9 @@ def fork(llama, tmp_path):
         for file in ROOT.glob("*.py"):
             shutil.copy(file, folder)
         [section] = (text for heading, text in SECTIONS if heading.startswith(title))
-        for name, diff in re.findall(r"(?s)In `(\w+\.py)`:\n\n```diff\n(.*?)```", section):
+        diffs = re.findall(r"(?s)In\s`(\w+\.py)`:\n\n```diff\n(.*?)```", section)
+        assert len(diffs) == section.count("```diff")
+        for name, diff in diffs:
             old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
             source = (folder / name).read_text()
             assert source.count(old) == 1, old
@@ -57,8 +64,13 @@ def fork(llama, tmp_path):
         spec = importlib.util.spec_from_file_location("forked", folder / "train_colocate.py")
         spec.loader.exec_module(forked := importlib.util.module_from_spec(spec))
 
-        def run(name, more):
-            forked.main(forked.Options.parse(flags(llama, tmp_path / name, more)))
+        def run(name, more, ranks=1):
+            given = flags(llama, tmp_path / name, more)
+            if ranks == 1:
+                forked.main(forked.Options.parse(given))
+            else:
+                env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"}
+                subprocess.run(torchrun(ranks, folder / "train_colocate.py", *given), env=env, check=True, timeout=600)
             return tmp_path / name
 
         return run
@@ -143,6 +155,76 @@ def test_each_turn_is_credited_with_its_own_reward(fork, llama, tmp_path):
     assert_gradient(llama, out, loss_of)
 
 
+def written(row, values):
+    return values[torch.tensor(row["mask"]).bool()]
+
+
+def assert_dpo_gradient(model, out, groups=3):
+    """Of the second step, where the policy has left the reference, so that each pair has a weight of its own."""
+    policy, reference = plain_model(model, out / "global_step1_lora"), plain_model(model, out / "global_step1_lora")
+    at_start(reference, out)
+    rows, margins = replies(out, 2), []
+
+    def log_ratio(episode):
+        own = [row for row in rows if row["episode"] == episode["episode"]]
+        ratios = (plain_logprobs(policy, row, 0.7) - plain_logprobs(reference, row, 0.7).detach() for row in own)
+        return sum(written(row, ratio).sum() for row, ratio in zip(own, ratios, strict=True))
+
+    for index in {row["prompt_index"] for row in rows}:
+        group = [row for row in rows if row["prompt_index"] == index]
+        best, worst = max(group, key=lambda row: row["reward"]), min(group, key=lambda row: row["reward"])
+        if best["reward"] > worst["reward"]:
+            margins.append(log_ratio(best) - log_ratio(worst))
+    (-torch.sigmoid(0.1 * torch.stack(margins)).log().sum() / groups).backward()
+    assert max(map(abs, margins)) > 0.1
+    wanted = adapters.from_peft({name: w.grad for name, w in policy.named_parameters() if w.requires_grad})
+    first, both = stored(out, "exp_avg", "global_step1_lora"), stored(out, "exp_avg")
+    assert_close({name: 10 * (both[name] - 0.9 * first[name]) for name in both}, wanted)
+
+
+DPO = f"{ONE_GRADIENT} --max_steps 2 --use_kl_loss"
+
+
+def test_dpo_has_the_plain_gradient_whatever_the_size_of_a_pass(fork, llama, model, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", [{"question": f"q{i}", "tied": i == 1} for i in range(3)])
+    run, more = fork("DPO"), f"{DPO} --prompt_data {data}"
+    assert_dpo_gradient(llama, run("large", more))
+    assert_dpo_gradient(llama, run("small", f"{more} --micro_train_tokens 30 --micro_train_batch_size 1"))
+    on_the_plain_path = model("lfm2")
+    assert_dpo_gradient(
+        on_the_plain_path, run("plain", f"{more} --pretrain {on_the_plain_path} --micro_train_tokens 30")
+    )
+
+
+@pytest.mark.slow
+def test_dpo_keeps_an_agents_branches_together_on_two_ranks(fork, llama):
+    """One rank has two groups, and the other has one and a filler."""
+    out = fork("DPO")("run", f"{DPO} {AGENT}:with_openai --micro_train_batch_size 1", ranks=2)
+    assert len(replies(out, 2)) == 3 * 12
+    assert_dpo_gradient(llama, out)
+
+
+@pytest.mark.parametrize(
+    "more", ["", "--n_samples_per_prompt 1", pytest.param(f"{AGENT}:with_openai", marks=pytest.mark.slow, id="agent")]
+)
+def test_self_distillation_has_the_plain_gradient(fork, llama, more):
+    out = fork("Self-distillation")("run", f"{ONE_GRADIENT} {more}")
+    tokenizer, teacher = transformers.AutoTokenizer.from_pretrained(llama), plain_model(llama, out / "final_ckpt")
+    at_start(teacher, out)
+    gains = []
+
+    def loss_of(row, logp):
+        ids, hint = row["prompt_ids"], tokenizer.encode(f" (The answer is {row['answer']}.)", add_special_tokens=False)
+        end = max(place for place, token in enumerate(ids) if token == tokenizer.eos_token_id)  # of the last message
+        hinted = plain_logprobs(teacher, row | {"prompt_ids": ids[:end] + hint + ids[end:]}, 0.7)
+        gains.append(written(row, hinted - logp).detach())
+        return -(row["advantage"] + gains[-1]) @ written(row, logp) / tokens_of(out)
+
+    assert_gradient(llama, out, loss_of)
+    assert metrics(out)[0]["actor/hint_kl"] == pytest.approx(-torch.cat(gains).mean().item(), abs=1e-4)
+    assert torch.cat(gains).abs().mean() > 0.01
+
+
 def test_solved_prompts_are_skipped_after_a_resume_too_until_none_is_left(fork, tmp_path):
     (tmp_path / "easy.py").write_text(
         "def score(response, answer, row):\n    return row['easy'] or len(response) + 2\n"
@@ -172,9 +254,9 @@ def reply(*ids, **more):
 def train_without_an_engine(opts, groups, loss):
     """One step on replies that are given."""
     with Session(opts) as session:
-        opts, settings = session.opts, train_colocate.lora_settings(opts)
+        opts, settings = session.opts, lora_settings(opts)
         base = describe(opts)
-        trainer = Trainer(train_colocate.load_policy(base, settings, opts), opts)
+        trainer = Trainer(load_policy(base, settings, opts), opts)
         saver = ckpt.Saver(trainer, settings, opts, session.emergency, position=dict)
         trainer.train(packing.plan(groups, base, opts), loss, step=1, rate=opts.actor_learning_rate)
         return saver.save_final(1).parent

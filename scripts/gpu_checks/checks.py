@@ -15,7 +15,9 @@ _SMALL = (
 _GRADIENT = "--max_steps 1 --actor_learning_rate 0 --init_lora_weights false --max_norm 1e9 --temperature 0.7"
 _LEARN = "--max_steps 3 --actor_learning_rate 1e-2"
 _EPISODES = "--environment {task}:ThreeTurns --generate_max_len 160"
-_BEGINNING = f"--system_prompt {','.join(map(str, range(103)))} --micro_train_tokens 4096"  # 301 tokens, in one pass
+_SHARED_PREFIX = (
+    f"--system_prompt {','.join(map(str, range(103)))} --micro_train_tokens 4096"  # 301 tokens, in one pass
+)
 _CREEP = "--max_steps 3 --actor_learning_rate 1e-6"
 _FAMILIES = ("gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
 _SERVED_AS_ADAPTER = {  # what SGLang takes as an adapter, where that is not every layer
@@ -72,8 +74,8 @@ def _gradient(name: str, family: str, flags: str = "", dtype: str = "fp32", rank
 
 
 def _one_rank(device: str) -> list[Check]:
-    long = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 2 --generate_max_len 300 --gradient_checkpointing"
-    many = f"{_GRADIENT} {_BEGINNING} --n_samples_per_prompt 40"  # too many for each to get a copy of the keys
+    long = f"{_GRADIENT} {_SHARED_PREFIX} --n_samples_per_prompt 2 --generate_max_len 300 --gradient_checkpointing"
+    many = f"{_GRADIENT} {_SHARED_PREFIX} --n_samples_per_prompt 40"  # too many for each to get a copy of the keys
     sliced = f"{_GRADIENT} --n_samples_per_prompt 2 --generate_max_len 1100 --micro_train_tokens 1024"
     sliced += " --offload_activations"
     checks = [

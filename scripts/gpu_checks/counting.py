@@ -134,7 +134,7 @@ def as_rank_0_on_a_gpu(
         # These read the weights' values.
         "lora_grpo.model.loading.fingerprint": lambda model: {},
         "lora_grpo.model.equivalence.why_not": lambda model, blocks, device: "",
-        "policy.any": lambda halves: False,
+        "policy.any": lambda values: False,
     }
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)

@@ -68,7 +68,7 @@ def distributions(model: Any, reply: Row, temperature: float = 1.0, pixels: Any 
 
 
 def logprobs(model: Any, reply: Row, temperature: float = 1.0, pixels: Any = None) -> Tensor:
-    """Of each token of the reply, the world's too."""
+    """Of each token of the reply, an environment's too."""
     whole = distributions(model, reply, temperature, pixels)
     return whole.gather(1, torch.tensor(reply["response_ids"])[:, None])[:, 0]
 

@@ -50,7 +50,7 @@ def started(base: loading.Base, model: Any, may_copy: bool = False, cache_bytes:
 def random_adapter(base: loading.Base, rank: int, seed: int) -> Adapter:
     skeleton, generator = base.skeleton(), torch.Generator().manual_seed(seed)
     lora.inject(skeleton, lora.Settings(rank))
-    shapes = {name: half.shape for name, half in lora.parameters(skeleton).items()}
+    shapes = {name: weight.shape for name, weight in lora.parameters(skeleton).items()}
     return {name: (torch.randn(shape, generator=generator) / 20).to(base.dtype) for name, shape in shapes.items()}
 
 

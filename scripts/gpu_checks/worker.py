@@ -10,12 +10,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import train_colocate
 from lora_grpo import ranks
-from lora_grpo.engines.sglang import engine as sglang_engine
-from lora_grpo.engines.sglang import launch
+from lora_grpo.engines.sglang import process
 from lora_grpo.engines.sglang.process import OwnServer
 from lora_grpo.errors import RunError, reported_once
 from lora_grpo.model import equivalence
@@ -52,7 +50,7 @@ def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
     gc.freeze()  # so that no collection below walks what was imported
-    flags, why_not = launch.flags, equivalence.why_not
+    flags, why_not = process.flags, equivalence.why_not
 
     def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
         return flags(base, layers, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
@@ -63,17 +61,15 @@ def main(jobs: Path) -> None:
             raise RunError(f"the shared path failed: {reason}")
         return ""
 
-    with (
-        patch.object(sglang_engine, "OwnServer", SharedServer.get),
-        patch.object(launch, "flags", flags_for_every_run),
-        patch.object(equivalence, "why_not", shared_path_or_stop),
-    ):
-        for number, command_line in enumerate(command_lines):
-            gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
-            print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
-            train_colocate.main(Options.parse(command_line))
-            ranks.barrier()
-            jobs.with_name(f"done{number}").touch()
+    # This process runs nothing else, so these are never put back.
+    process.OwnServer = SharedServer.get  # type: ignore[misc, assignment]
+    process.flags, equivalence.why_not = flags_for_every_run, shared_path_or_stop  # type: ignore[assignment]
+    for number, command_line in enumerate(command_lines):
+        gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
+        print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
+        train_colocate.main(Options.parse(command_line))
+        ranks.barrier()
+        jobs.with_name(f"done{number}").touch()
     ranks.stop()
 
 

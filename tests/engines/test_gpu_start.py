@@ -22,8 +22,8 @@ import lora
 import train_colocate
 from lora_grpo import event_loop, ranks
 from lora_grpo.engines.sglang import engine as sglang_engine
-from lora_grpo.engines.sglang import handles, install, launch, naming
-from lora_grpo.engines.sglang.pool import Host, Job, Pool
+from lora_grpo.engines.sglang import install, naming, process
+from lora_grpo.engines.sglang.pool import Job, Replica, ServerPool
 from lora_grpo.errors import RunError
 from lora_grpo.model import loading
 from lora_grpo.records import Request
@@ -86,8 +86,8 @@ print(json.dumps(resolved, default=str))
 def test_sglang_itself_accepts_and_resolves_our_cuda_flags(gpu, model, capsys, monkeypatch):
     def flags_for(capability, more, nvcc):
         opts, base = gpu(capability, more, nvcc)
-        assert launch.command(base, all_linear(base), opts)[1:3] == ["-m", "sglang.launch_server"]
-        return capability, launch.flags(base, all_linear(base), opts)
+        assert process.command(base, all_linear(base), opts)[1:3] == ["-m", "sglang.launch_server"]
+        return capability, process.flags(base, all_linear(base), opts)
 
     big = "--sync_method adapter --enable_engine_sleep --engine_tp_size 2 --engine_mem_util 0.6"
     cases = [flags_for(H100, f"{big} --rollout_batch_size 48 --n_samples_per_prompt 8", nvcc="12.4")]
@@ -125,8 +125,8 @@ def test_a_seed_goes_only_to_a_server_that_would_repeat_itself(repeatable, seed)
         sent.append(body["sampling_params"]["sampling_seed"])
         return []
 
-    pool = Pool()
-    pool.hosts.append(Host(SimpleNamespace(ask=ask), repeatable=repeatable))
+    pool = ServerPool()
+    pool.replicas.append(Replica(SimpleNamespace(ask=ask), repeatable=repeatable))
     event_loop.run(pool.generate(Job(Request(None, 5), None), {"sampling_params": {"sampling_seed": 5}}))
     assert sent == [seed]
 
@@ -135,7 +135,7 @@ def test_the_server_can_preload_libcudart_and_has_no_expandable_segments(gpu, mo
     gpu(A100)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
-    env = launch.environment()
+    env = process.environment()
     assert not {"PYTORCH_CUDA_ALLOC_CONF", "LOCAL_RANK"} & set(env) and env["LD_LIBRARY_PATH"].startswith("/mine")
     assert str(Path(sys.executable).parent) in env["PATH"].split(os.pathsep)
     if not torch.version.cuda:
@@ -154,7 +154,7 @@ def test_the_server_gets_pips_nvcc_in_place_of_one_too_old(gpu, monkeypatch, tmp
     (tmp_path / "nvidia/cu13/bin/nvcc").touch()
     monkeypatch.syspath_prepend(tmp_path)
     gpu(capability, nvcc=nvcc)
-    assert launch.environment()["CUDA_HOME"] == str(tmp_path / home)
+    assert process.environment()["CUDA_HOME"] == str(tmp_path / home)
 
 
 def test_what_is_shared_is_allocated_outside_expandable_segments():
@@ -162,7 +162,7 @@ def test_what_is_shared_is_allocated_outside_expandable_segments():
     before = read()
     try:
         write("max_split_size_mb:64,expandable_segments:True")
-        with handles.shareable_memory():
+        with sglang_engine._shareable_memory():
             assert read() == "max_split_size_mb:64,expandable_segments:False"
         assert read() == "max_split_size_mb:64,expandable_segments:True"
     finally:

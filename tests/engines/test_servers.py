@@ -191,7 +191,7 @@ def engine_on(servers, model, folder):
 
 
 class Parrot:
-    """A world that answers twice, once its gate is open."""
+    """An environment that answers twice, once its gate is open."""
 
     def __init__(self, gate=None):
         self.heard, self.gate, self.reply = [], gate, Reply([], [], False)
@@ -209,15 +209,15 @@ class Parrot:
         return self.gate if self.gate and len(self.heard) == 1 else turn
 
 
-def episodes(engine, base, prompt, worlds):
-    for world in worlds:
-        world.prompt = prompt
-    request = Request(prompt, 1, worlds=worlds)
-    engine.submit([request], Sampling(len(worlds), 400, stop_ids=base.stop_ids))
+def episodes(engine, base, prompt, environments):
+    for environment in environments:
+        environment.prompt = prompt
+    request = Request(prompt, 1, environments=environments)
+    engine.submit([request], Sampling(len(environments), 400, stop_ids=base.stop_ids))
     return request.replies
 
 
-def test_a_slow_world_holds_up_its_own_episode_and_the_drain(servers, llama, tmp_path):
+def test_a_slow_environment_holds_up_its_own_episode_and_the_drain(servers, llama, tmp_path):
     with engine_on(servers, llama, tmp_path) as (engine, base, prompt):
         slow, fast = Parrot(gate=Future()), Parrot()
         replies = episodes(engine, base, prompt, [slow, fast])
@@ -230,13 +230,13 @@ def test_a_slow_world_holds_up_its_own_episode_and_the_drain(servers, llama, tmp
         assert len(slow.heard) == 3 and replies.done()
 
         broken = Parrot(gate=Future())
-        broken.gate.set_exception(RunError("the world ended"))
-        with pytest.raises(RunError, match="the world ended"):
+        broken.gate.set_exception(RunError("the environment ended"))
+        with pytest.raises(RunError, match="the environment ended"):
             episodes(engine, base, prompt, [Parrot(gate=Future()), broken]).result()
         engine.begin_update()  # the episode that still waits is given up
 
 
-def test_an_episode_outlives_its_server_and_no_world_is_asked_twice(servers, llama, tmp_path, monkeypatch):
+def test_an_episode_outlives_its_server_and_no_environment_is_asked_twice(servers, llama, tmp_path, monkeypatch):
     ask, asked = Server.ask, []
 
     async def first_is_lost_after_two_calls(server, path, *args, **kwargs):
@@ -248,12 +248,12 @@ def test_an_episode_outlives_its_server_and_no_world_is_asked_twice(servers, lla
     with engine_on(servers, llama, tmp_path) as (engine, base, prompt):
         unbroken = episodes(engine, base, prompt, [Parrot() for _ in range(4)]).result()
         monkeypatch.setattr(Server, "ask", first_is_lost_after_two_calls)
-        worlds = [Parrot() for _ in range(4)]
-        replies = episodes(engine, base, prompt, worlds).result()
+        environments = [Parrot() for _ in range(4)]
+        replies = episodes(engine, base, prompt, environments).result()
     assert asked[0] == asked[1] != asked[-1]
     assert [reply.ids for reply in replies] == [reply.ids for reply in unbroken]
-    for reply, world in zip(replies, worlds, strict=True):
-        assert len(world.heard) == len(set(world.heard)) == 3 and reply.mask.count(0) == 6
+    for reply, environment in zip(replies, environments, strict=True):
+        assert len(environment.heard) == len(set(environment.heard)) == 3 and reply.mask.count(0) == 6
         plain = plain_logprobs(plain_model(llama), {"prompt_ids": list(prompt.ids), "response_ids": reply.ids})
         torch.testing.assert_close(reply.written(reply.logprobs), reply.written(plain.tolist()), rtol=0, atol=1e-4)
 
@@ -384,18 +384,38 @@ def score(response, answer, row):
 """
 
 
-def test_a_private_server_dies_with_its_trainer_even_if_a_reward_has_forked(llama, tmp_path):
+def test_a_run_that_fails_stops_its_server(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_START_SECONDS", 1)
+    monkeypatch.setattr(process, "command", lambda *_: ["sh", "-c", f"echo $$ > {tmp_path}/pid; exec sleep 60"])
+    with pytest.raises(RunError, match="did not start"):
+        run(llama, tmp_path / "run", "--engine_type sglang")
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_our_bf16_server_is_checked_is_private_and_dies_with_its_trainer_even_if_a_reward_has_forked(model, tmp_path):
+    """Two runs share it. The first leaves one projection out of its sync, and the second goes on until it is killed."""
     reward, log, out = tmp_path / "forking.py", tmp_path / "log", tmp_path / "run"
     reward.write_text(FORKING_REWARD)
-    more = f"--engine_type sglang --max_steps 9999 --rewards {reward}:score --reward_workers 1"
-    command = [sys.executable, ROOT / "train_colocate.py", *flags(llama, out, more)]
+    bf16 = "--engine_type sglang --bf16 --sync_method merged"
+    # With sleep it sends every weight, and so replaces the probe that the first run has left in the server.
+    endless = f"--enable_engine_sleep --max_steps 9999 --rewards {reward}:score --reward_workers 1"
+    jobs = {
+        "no_down_proj": flags(model("qwen2"), tmp_path / "broken", bf16),
+        "endless": flags(model("qwen2"), out, f"{bf16} {endless}"),
+    }
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    command = [sys.executable, ROOT / "tests/sglang_runs.py", tmp_path / "jobs.json"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_PORT": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env["PYTHONPATH"] = f"{ROOT}{os.pathsep}{env['PYTHONPATH']}"
     with log.open("w") as file:
         trainer = psutil.Popen(command, stdout=file, stderr=file, env=env)
     family = [trainer]
     try:
         wait_for(lambda: (out / "global_step1_lora").exists() or trainer.poll() is not None)
         assert trainer.poll() is None, log.read_text()
+        # The kinds before it have passed, so rounding alone does not trip the probe.
+        assert "the sync is broken for down_proj" in (tmp_path / "broken/seen.json").read_text()
+        assert not (tmp_path / "broken/metrics.jsonl").exists()
         family += trainer.children(recursive=True)
         server = server_of(trainer)
         servers_own = [server, *server.children(recursive=True)]
@@ -408,7 +428,7 @@ def test_a_private_server_dies_with_its_trainer_even_if_a_reward_has_forked(llam
         trainer.kill()
         assert int((tmp_path / "forking.py.pid").read_text()) in [member.pid for member in family]
         wait_for(lambda: not alive(family), 30)
-        files = [log, *(file for file in out.rglob("*") if file.is_file())]
+        files = [file for file in tmp_path.rglob("*") if file.is_file()]
         assert not any(key.encode() in file.read_bytes() for file in files)
     finally:
         for member in alive(family):

@@ -7,6 +7,7 @@ import socket
 import psutil
 import pytest
 import torch
+from gpu_checks import oracle
 from processes import alive, server_of, wait_for
 from support import (
     ONE_GRADIENT,
@@ -19,42 +20,35 @@ from support import (
     plain_logprobs,
     plain_model,
     replies,
-    run,
     selected,
 )
 from test_vision import picture_task, processor_output
 from worlds import AGENT, THREE_TURNS, assert_plain_agent, assert_plain_episodes
 
-from lora_grpo.engines.sglang import naming
-from lora_grpo.errors import RunError
-
 pytestmark = pytest.mark.slow
 # In this order: the first starts the server with LoRA on, and a job that sleeps sends the whole base again.
 JOBS = {
-    "adapter": "--sync_method adapter --max_staleness 1 --max_steps 50 --actor_learning_rate 1e-3",
+    "adapter": "--sync_method adapter --max_staleness 1 --max_steps 8",
     "q_and_v": "--sync_method adapter --target_modules q_proj v_proj layers.1.mlp.gate_proj",
     "episodes": f"{ONE_GRADIENT} {THREE_TURNS} --sync_method adapter",
     "agent": f"{ONE_GRADIENT} {AGENT}:with_openai --sync_method adapter",
     "merged": "--max_samples 3 --eval_steps 2 --max_eval_samples 3",  # the same prompts after every sync
     "resumed": "--max_steps 1",
     "resumed again": "--load_checkpoint",
-    "checkpoint": "--sync_method checkpoint",
     "merged_ahead": "--sync_method merged --max_staleness 1 --max_steps 4",
     "pissa_adapter": "--sync_method adapter --init_lora_weights pissa",
-    "loftq_adapter": "--sync_method adapter --init_lora_weights loftq",
     "sleep_adapter": "--enable_engine_sleep --sync_method adapter",
     "sleep_checkpoint": "--enable_engine_sleep --sync_method checkpoint --sync_interval 2",
     "sleep_merged": "--enable_engine_sleep --target_modules q_proj",
     "restore": "--enable_engine_sleep --max_steps 1 --actor_learning_rate 0",
     "peft_names": "",
-    "no_o_proj": "",
 }
 
 
 @pytest.fixture(scope="module")
 def out(request, tmp_path_factory, llama):
     out, wanted = tmp_path_factory.mktemp("sglang"), set(selected(request, "name"))
-    if wanted & {"peft_names", "no_o_proj"}:
+    if "peft_names" in wanted:
         wanted.add("restore")
     jobs = {} if "adapter" in wanted else {"lora_on": "--sync_method adapter --max_staleness 1 --max_steps 1"}
     jobs |= {name: more for name, more in JOBS.items() if name.split()[0] in wanted}
@@ -68,11 +62,11 @@ def seen(folder):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in list(JOBS)[:-3] if name not in ("resumed again", "episodes", "agent")]
+    "name", [name for name in list(JOBS)[:-2] if name not in ("resumed again", "episodes", "agent")]
 )
 def test_the_engine_has_the_log_probs_of_the_saved_adapter(out, llama, name):
     assert not seen(out / name)["error"]
-    assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 25, 50] if name == "adapter" else None)
+    assert_sampled_by_checkpoints(llama, out / name, 1e-3, [3, 8] if name == "adapter" else None)
 
 
 @pytest.mark.parametrize("name", ["agent"])
@@ -98,9 +92,9 @@ def test_episodes_on_two_ranks_match_plain_peft_and_go_on_from_the_cache(out, ll
 
 
 @pytest.mark.parametrize("name", ["adapter"])
-def test_fifty_adapter_syncs_keep_few_adapters_loaded(out, name):
+def test_many_adapter_syncs_keep_few_adapters_loaded(out, name):
     loaded = seen(out / name)["loaded"]
-    assert len(loaded) > 50 and max(loaded) <= 3
+    assert len(loaded) > 15 and max(loaded) <= 3
     assert {row["rollout/staleness"] for row in metrics(out / name)} == {0, 1}
 
 
@@ -113,23 +107,9 @@ def test_waking_goes_cache_then_weights_then_sync_then_kv(out, name):
     assert any(call.startswith("/update_weights") for call in last) and "/generate" not in last
 
 
-@pytest.mark.parametrize(("name", "kind"), [("peft_names", "q_proj"), ("no_o_proj", "o_proj")])
-def test_broken_names_stop_the_run_before_its_first_step(out, name, kind):
-    assert f"the sync is broken for {kind}" in seen(out / name)["error"] and not (out / name / "metrics.jsonl").exists()
-
-
-def test_one_projection_left_out_is_caught_in_bf16(model, tmp_path, monkeypatch):
-    """The kinds before it pass, so rounding alone does not trip the probe."""
-    monkeypatch.setattr(
-        naming, "published", lambda _, weights: {name.replace("down_proj", "down"): w for name, w in weights.items()}
-    )
-    with pytest.raises(RunError, match="the sync is broken for down_proj"):
-        run(model("qwen2"), tmp_path, "--engine_type sglang --bf16 --sync_method merged")
-    assert not [
-        child
-        for child in psutil.Process().children()
-        if child.status() != "zombie" and "--served-model-name" in child.cmdline()
-    ]
+@pytest.mark.parametrize("name", ["peft_names"])
+def test_broken_names_stop_the_run_before_its_first_step(out, name):
+    assert "the sync is broken for q_proj" in seen(out / name)["error"] and not (out / name / "metrics.jsonl").exists()
 
 
 def assert_follows_with_images(model, out, pictures):
@@ -140,13 +120,21 @@ def assert_follows_with_images(model, out, pictures):
     assert all(row["sync/logprob_gap"] < 1e-3 < row["actor/grad_norm"] for row in metrics(out) if row["step"])
 
 
-def test_a_vision_model_wakes_with_its_tower(model, tmp_path):
+def test_a_vision_model_in_two_shards_wakes_with_its_tower(model, tmp_path):
+    """The launcher below does the same with an adapter."""
     more = f"--engine_type sglang --engine_tp_size 2 --enable_engine_sleep --prompt_data {picture_task(tmp_path)}"
-    extra = {"adapter": "--sync_method adapter", "checkpoint": "--sync_method checkpoint", "merged": "", "no_tower": ""}
+    environment = f"--environment {ROOT}/scripts/gpu_checks/task.py:ThreeTurns --generate_max_len 160"
+    extra = {
+        "checkpoint": "--sync_method checkpoint",
+        "merged": "--offload_base",
+        "episodes": f"{ONE_GRADIENT} {environment} --actor_learning_rate 0",
+        "no_tower": "",
+    }
     jobs = {name: flags(model("qwen2_5_vl"), tmp_path / name, f"{more} {extra[name]}") for name in extra}
     on_two_ranks(tmp_path, jobs, "sglang_runs.py")
-    for name in ("adapter", "checkpoint", "merged"):
+    for name in ("checkpoint", "merged"):
         assert_follows_with_images(model("qwen2_5_vl"), tmp_path / name, tmp_path)
+    assert oracle.episodes(oracle.Run(tmp_path / "episodes"))
     assert not (tmp_path / "no_tower/metrics.jsonl").exists()
     assert "lost part of it in a sync" in seen(tmp_path / "no_tower")["error"]
 

@@ -5,7 +5,7 @@ from test_check_gpu import check_gpu, report
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma3"])
-def test_replies_have_the_log_probs_of_the_saved_adapter(family, tmp_path):
-    _, checks = check_gpu(tmp_path, "--device", "cpu", "--only", f"sglang/{family}/*")
-    assert [verdict for verdict, _ in checks.values()] == ["ok"] * 3, report(tmp_path)
+def test_replies_have_the_log_probs_of_the_saved_adapter(tmp_path):
+    patterns = [f"sglang/{family}/*" for family in ("qwen3_moe", "qwen3_5", "gemma3")]
+    _, checks = check_gpu(tmp_path, "--device", "cpu", "--only", *patterns)
+    assert [verdict for verdict, _ in checks.values()] == ["ok"] * 9, report(tmp_path)

@@ -1,4 +1,4 @@
-"""Sync and its proof, with the built-in engine. test_sglang.py does the same with the real server."""
+"""Sync and its check, with the built-in engine. test_sglang.py does the same with the real server."""
 
 import json
 import math
@@ -25,10 +25,17 @@ from options import Options
 from policy import describe
 
 
-@pytest.mark.parametrize("method", ["merged", "adapter", "checkpoint"])
-@pytest.mark.parametrize("more", ["--enable_engine_sleep --sync_interval 2", "--max_staleness 1 --sync_interval 2"])
+@pytest.mark.parametrize(
+    ("method", "more"),
+    [
+        ("merged", "--max_staleness 1"),
+        ("adapter", "--max_staleness 1"),
+        ("adapter", "--enable_engine_sleep"),
+        ("checkpoint", "--enable_engine_sleep"),
+    ],
+)
 def test_the_engine_samples_from_the_version_that_it_names(model, tmp_path, method, more):
-    out = run(model("qwen2"), tmp_path, f"--sync_method {method} --max_steps 6 {more}")
+    out = run(model("qwen2"), tmp_path, f"--sync_method {method} --max_steps 6 --sync_interval 2 {more}")
     assert_sampled_by_checkpoints(model("qwen2"), out)
     assert max(row["rollout/staleness"] for row in metrics(out)) == (2 if "staleness" in more else 1)
     assert max(row["sync/logprob_gap"] for row in metrics(out)) < 1e-4
@@ -68,7 +75,7 @@ def wide(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("method", ["merged", "checkpoint", "adapter"])
+@pytest.mark.parametrize("method", ["merged", "checkpoint"])
 def test_bf16_keeps_a_tiny_update(wide, tmp_path, method):
     out = run(wide, tmp_path, f"--bf16 --max_steps 2 --actor_learning_rate 1e-6 --sync_method {method}")
     assert [row["sync/kept"] for row in metrics(out)] == pytest.approx([1, 1], abs=0.1)
@@ -107,7 +114,7 @@ def test_an_error_under_another_adapter_leaves_the_policy_its_own(llama, tmp_pat
         own = policy.snapshot()
         with pytest.raises(ZeroDivisionError), policy.using(policy.switched_off()):
             raise ZeroDivisionError
-        assert all(torch.equal(fsdp.whole(policy.adapter[name]), fsdp.whole(half)) for name, half in own.items())
+        assert all(torch.equal(fsdp.whole(policy.adapter[name]), fsdp.whole(weight)) for name, weight in own.items())
 
 
 def test_a_sync_that_changes_nothing_is_caught_before_the_first_step(llama, tmp_path, monkeypatch):

@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from gpu_checks import checks as all_checks
 from support import ROOT
+
+from options import Options
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +31,21 @@ def report(folder):
     return (folder / "runs/check_gpu.txt").read_text()
 
 
-def test_every_check_passes_on_a_cpu(tmp_path):
-    status, checks = check_gpu(tmp_path, "--device", "cpu")
-    graphs = {checks.pop(name) for name in list(checks) if name.startswith("graphs/")}
-    assert status == 0 and {verdict for verdict, _ in checks.values()} == {"ok"}, report(tmp_path)
-    assert {"vision/bf16", "two_ranks/resume", "episodes", "gemma4/fp32", "sglang/sleep/merged"} <= set(checks)
-    assert graphs == {("skipped", "a CPU has no graphs")}
+def test_a_check_for_each_way_of_judging_passes_on_a_cpu(tmp_path):
+    """Other tests cover the ground of the rest, and test_sglang_families.py runs checks with SGLang."""
+    names = ["vision/bf16", "long_replies", "episodes", "builtin/merged", "builtin/small_steps", "resume", "fp16/4bit"]
+    every = all_checks.every("cpu")
+    assert {check.judge for check in every if check.name in names} == {check.judge for check in every}
+    status, checks = check_gpu(tmp_path, "--device", "cpu", "--only", *names, "graphs/fused", "graphs/long")
+    assert status == 0 and [checks.pop(name)[0] for name in names] == ["ok"] * len(names), report(tmp_path)
+    assert list(checks.values()) == [("skipped", "a CPU has no graphs")] * 2
+
+
+def test_the_flags_of_every_check_are_accepted(tmp_path, monkeypatch):
+    monkeypatch.setattr(all_checks.inputs, "model", lambda family, *_, **__: tmp_path / family)
+    for check in all_checks.every("cuda"):
+        for command_line in check.command_lines(tmp_path):
+            Options.parse(command_line)
 
 
 BROKEN = """

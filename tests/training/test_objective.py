@@ -104,8 +104,13 @@ def test_overlong_penalty_is_dapos(llama, tmp_path):
 
 @pytest.mark.parametrize(
     "more",
-    ["--micro_train_batch_size 1", "--micro_train_batch_size 3", "--micro_train_tokens 70", "--top_p 0.8"]
-    + ["--gradient_checkpointing --adam_offload", "--use_kl_loss", "--use_gspo", "--generate_max_len 1"],
+    [
+        "--micro_train_batch_size 1 --top_p 0.8",
+        "--micro_train_tokens 70 --use_kl_loss",
+        "--micro_train_batch_size 3 --use_gspo",
+        "--gradient_checkpointing --adam_offload",
+        "--generate_max_len 1",
+    ],
 )
 def test_the_gradient_is_the_same_however_it_is_computed(llama, tmp_path, more):
     assert_plain_gradient(llama, run(llama, tmp_path, f"{ONE_GRADIENT} {more}"), per_reply="gspo" in more)

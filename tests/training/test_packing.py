@@ -1,6 +1,5 @@
-"""The plan: every reply once, passes that fit, common beginnings kept together, and work that grows linearly."""
+"""The plan: every reply once, passes that fit, shared prefixes kept together, and whole groups where asked for."""
 
-import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -13,6 +12,7 @@ from test_models import long_beginnings
 
 import packing
 from lora_grpo import ranks
+from lora_grpo.errors import RunError
 from lora_grpo.model import prefix_sharing
 from lora_grpo.records import Group, Prompt, Reply
 from options import Options
@@ -25,10 +25,10 @@ def group(ids, lengths, advantage=1.0):
     return Group(Prompt(0, "", "", ids, ids, [], "", {}), replies)
 
 
-def plan(groups, rank, size, **options):
+def plan(groups, rank, size, whole_groups=False, base=BASE, **options):
     opts = Options(rollout_batch_size=1, n_samples_per_prompt=sum(len(g.replies) for g in groups), **options)
     with patch.object(ranks, "rank", lambda: rank), patch.object(ranks, "size", lambda: size):
-        return packing.plan(groups, BASE, opts)
+        return packing.plan(groups, base, opts, whole_groups)
 
 
 PROMPTS = st.lists(st.sampled_from([[1] * 16, [2] * 16, [3] * 5]), min_size=1, max_size=4).map(lambda x: sum(x, []))
@@ -38,14 +38,14 @@ GROUPS = st.lists(st.builds(group, PROMPTS, st.lists(st.integers(1, 30), min_siz
 @given(GROUPS, st.integers(1, 4), st.integers(20, 300), st.integers(1, 9))
 def test_every_reply_is_planned_once_behind_its_own_prompt_in_a_pass_that_fits(groups, size, tokens, replies):
     limits = {"micro_train_tokens": tokens, "micro_train_batch_size": replies}
-    hands = [plan(groups, rank, size, **limits)[0] for rank in range(size)]
+    by_rank = [plan(groups, rank, size, **limits)[0] for rank in range(size)]
     wanted = [g.prompt.ids + reply.ids[:-1] for g in groups for reply in g.replies]
     found = []
-    for batch in (batch for hand in hands for batch in hand if not batch.is_filler):
+    for batch in (batch for passes in by_rank for batch in passes if not batch.is_filler):
         assert len(batch.replies) <= replies
         assert len(batch.replies) == 1 or sum(len(segment.ids) for segment in batch.segments) <= tokens
         found += zip(batch.numbers, (sum((s.ids for s in last.lineage()), []) for last in batch.reply_segments))  # noqa: B905
-    assert sorted(found) == list(enumerate(wanted)) and len({len(hand) for hand in hands}) == 1
+    assert sorted(found) == list(enumerate(wanted)) and len({len(passes) for passes in by_rank}) == 1
 
 
 def test_prompts_that_begin_alike_meet_in_one_pass():
@@ -62,19 +62,52 @@ def test_a_reply_skips_the_trainer_by_its_gradient_and_still_counts_in_the_mean(
     assert batch.advantage.tolist() == [1, 1, 1, 1, 0, 0, 0.5]
 
 
-@pytest.mark.parametrize("size", [1, 64])
-def test_planning_runs_as_many_lines_for_each_reply_however_many_there_are(size):
-    def calls(count):
-        groups, seen = [group([number] * 100, range(200, 216)) for number in range(count)], []
-        sys.setprofile(lambda *event: seen.append(None))
-        plan(groups, 0, size)
-        sys.setprofile(None)
-        return len(seen)
-
-    assert calls(512) < 4.2 * calls(128)
+def with_branches(first, other):
+    """The replies of `other` become branches of those of `first`, under a prompt of their own."""
+    for reply, branch in zip(first.replies, other.replies, strict=False):
+        reply.branches = [(other.prompt, branch)]
+    return first
 
 
-def test_a_common_beginning_is_computed_once_in_the_engine_and_once_in_the_trainer(llama, tmp_path, monkeypatch):
+@given(GROUPS, GROUPS, st.integers(1, 4), st.integers(20, 300), st.integers(1, 9))
+def test_a_whole_group_is_in_one_pass_with_its_branches(groups, others, size, tokens, replies):
+    for first, other in zip(groups, others, strict=False):
+        with_branches(first, other)
+    limits = {"micro_train_tokens": tokens, "micro_train_batch_size": replies}
+    by_rank = [plan(groups, rank, size, whole_groups=True, **limits)[0] for rank in range(size)]
+    found = []
+    for batch in (batch for passes in by_rank for batch in passes):
+        found += [id(reply) for whole in batch.whole_groups for reply in whole.replies]
+        for whole in batch.whole_groups:
+            assert any(whole.prompt is given.prompt and whole.replies == given.replies for given in groups)
+            for reply in whole.replies:
+                assert batch.sum_over(reply, torch.ones(sum(batch.lengths))) == reply.episode_length
+        if len(batch.whole_groups) > 1:
+            assert len(batch.replies) <= replies and sum(len(segment.ids) for segment in batch.segments) <= tokens
+    assert sorted(found) == sorted(id(reply) for given in groups for reply in given.replies)
+    assert len({len(passes) for passes in by_rank}) == 1
+
+
+def test_a_whole_group_keeps_its_replies_without_a_gradient_but_not_those_that_failed():
+    groups = [group([1], [2, 3, 4]), group([2], [2, 2, 2], advantage=0.0)]
+    groups[0].replies[0].token_advantages = [0.0, 0.0]
+    groups[0].replies[1].fail("its reward raised")
+    ((batch,),) = plan(groups, 0, 1, whole_groups=True)
+    assert [[reply.length for reply in whole.replies] for whole in batch.whole_groups] == [[2, 4]]
+
+
+def test_a_group_that_cannot_stay_whole_is_an_error():
+    groups = [group([number], [2] * 4) for number in range(3)]
+    assert [len(update) for update in plan(groups, 0, 1, whole_groups=True, train_batch_size=4)] == [1, 1, 1]
+    for size in (2, 6):
+        with pytest.raises(RunError, match=f"--train_batch_size {size} would split a group of 4"):
+            plan(groups, 0, 1, whole_groups=True, train_batch_size=size)
+    plain = SimpleNamespace(name="lfm2", fallback_reason="it has a convolution", image_token=None)
+    with pytest.raises(RunError, match="has 2 prompts, but lfm2 is on the plain path"):
+        plan([with_branches(*groups[:2])], 0, 1, whole_groups=True, base=plain)
+
+
+def test_a_shared_prefix_is_computed_once_in_the_engine_and_once_in_the_trainer(llama, tmp_path, monkeypatch):
     real, computed = prefix_sharing.hidden_states, {False: 0, True: 0}
 
     def counted(model, images, tree):

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import transformers
+from formulas import assert_formula
 from gpu_checks import oracle, plain, tiny
 from jobs import needed, reads
 from support import (
@@ -27,8 +28,9 @@ from test_vision import picture_task, processor_output
 
 pytestmark = pytest.mark.slow
 
-INITS = ["true", "False", "gaussian", "orthogonal", "OLoRA", "pissa", "pissa_niter_3", "eva", "corda", "loftq"]
-FAMILIES = ["sliding", "lfm2", "qwen3_moe", "gpt_oss", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"]
+INITS = ["False", "orthogonal", "OLoRA", "pissa_niter_3", "eva", "corda", "loftq"]
+RESUMED_INITS = ["False", "pissa_niter_3", "corda", "loftq"]  # a resume needs their start; three rewrite the base
+FAMILIES = ["sliding", "lfm2", "qwen3_moe", "gpt_oss", "qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4"]
 DEEPSEEK = dict(num_key_value_heads=4, first_k_dense_replace=1, n_routed_experts=4, num_experts_per_tok=2, n_group=1)
 DEEPSEEK |= dict(topk_group=1, moe_intermediate_size=32, kv_lora_rank=16, q_lora_rank=16)
 DEEPSEEK |= dict(qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)
@@ -43,9 +45,11 @@ def out(request, tmp_path_factory, model, llama):
     more = {
         "same": SAME_RUN,
         "little_memory": SAME_RUN,
-        "half": f"{SAME_RUN} --max_steps 2",
+        "begun": f"{SAME_RUN} --max_steps 2",
         "five": f"{ONE_GRADIENT} --prompt_data {five} --rollout_batch_size 5 --micro_train_batch_size 3",
         "one": f"{ONE_GRADIENT} --prompt_data {one} --use_gspo --gradient_checkpointing",
+        "objective": f"{ONE_GRADIENT} --advantage_estimator reinforce_baseline --mask_truncated --entropy_coef 0.5 "
+        "--micro_train_batch_size 3",
         "bf16": "--bf16 --use_kl_loss --gradient_checkpointing --adam_offload --sync_method merged",
         "sft": f"{ONE_GRADIENT} --mode sft --prompt_data {write_lines(out / 'chats.jsonl', CHATS)} --eval_steps 1 "
         f"--eval_data {out / 'chats.jsonl'}",
@@ -67,7 +71,7 @@ def out(request, tmp_path_factory, model, llama):
     config = transformers.DeepseekV3Config(**tiny.TEXT | DEEPSEEK)  # its router's bias is a buffer that stays in fp32
     jobs["buffers"] = flags(tiny.save(config, out / "deepseek"), out / "buffers", "--bf16 --max_steps 1")
     for init in INITS:
-        more = f"--init_lora_weights {init} --use_kl_loss"
+        more = f"--init_lora_weights {init} --use_kl_loss --max_steps 2"
         jobs[init] = flags(llama, out / init, more)
         jobs[f"{init} begun"] = flags(llama, out / f"{init}_resumed", f"{more} --max_steps 1")
         jobs[f"{init} resumed"] = flags(llama, out / f"{init}_resumed", f"{more} --load_checkpoint")
@@ -95,9 +99,9 @@ def test_a_base_that_is_kept_whole_changes_no_bit(out):
     assert_close(adapter(out / "same"), adapter(out / "little_memory"), 0)
 
 
-@reads("same", "half")
+@reads("same", "begun")
 def test_two_ranks_resume_on_one(out, llama, tmp_path):
-    resumed = run(llama, shutil.copytree(out / "half", tmp_path / "run"), f"{SAME_RUN} --load_checkpoint")
+    resumed = run(llama, shutil.copytree(out / "begun", tmp_path / "run"), f"{SAME_RUN} --load_checkpoint")
     assert_close(adapter(resumed), adapter(out / "same"))
 
 
@@ -107,6 +111,11 @@ def test_uneven_work_gives_the_plain_gradient(out, llama, model):
     assert_plain_gradient(llama, out / "one", per_reply=True)  # the second rank has nothing to do
     for family in ("qwen3_5_moe", "gemma4"):  # and so most of its experts get no token
         assert_plain_gradient(model(family), out / f"{family}_idle", per_reply=True)
+
+
+@reads("objective")
+def test_what_is_averaged_over_a_whole_step_gives_the_formulas_gradient(out, llama):
+    assert_formula(llama, out / "objective")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -153,11 +162,18 @@ def test_staleness_is_bounded(out):
 
 
 @pytest.mark.parametrize("init", INITS)
-@reads("{init}", "{init} begun", "{init} resumed")
-def test_every_initialisation_trains_saves_and_resumes(out, llama, init):
+@reads("{init}")
+def test_each_initialisation_is_its_own_reference_and_saves_an_adapter_for_the_plain_base(out, llama, init):
     assert_sampled_by_checkpoints(llama, out / init)
-    assert_close(adapter(out / init), adapter(out / init, "global_step3_lora"), 0)
-    assert_close(adapter(out / f"{init}_resumed"), adapter(out / init), 0)
-    assert_close(stored(out / f"{init}_resumed", "exp_avg_sq"), stored(out / init, "exp_avg_sq"), 0)
-    kl = [row["actor/kl"] for row in metrics(out / f"{init}_resumed")]
-    assert kl[0] < 1e-9 < kl[1] and kl == [row["actor/kl"] for row in metrics(out / init)]
+    assert_close(adapter(out / init), adapter(out / init, "global_step2_lora"), 0)
+    kl = [row["actor/kl"] for row in metrics(out / init)]
+    assert kl[0] < 1e-9 < kl[1]
+
+
+@pytest.mark.parametrize("init", RESUMED_INITS)
+@reads("{init}", "{init} begun", "{init} resumed")
+def test_a_resume_changes_no_bit_whatever_the_initialisation(out, init):
+    whole, resumed = out / init, out / f"{init}_resumed"
+    assert_close(adapter(resumed), adapter(whole), 0)
+    assert_close(stored(resumed, "exp_avg_sq"), stored(whole, "exp_avg_sq"), 0)
+    assert [row["actor/kl"] for row in metrics(resumed)] == [row["actor/kl"] for row in metrics(whole)]

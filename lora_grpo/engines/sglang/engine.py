@@ -1,15 +1,22 @@
-"""SGLang as an engine: how each thing that the loop asks for becomes calls to its servers.
+"""SGLang as an engine: how each method of `engine.Engine` becomes HTTP calls to its servers.
 
-Colocated, the first of every `--engine_tp_size` ranks starts a server and speaks for them all.
-With `--engine_url`, rank 0 speaks to every server. SGLang itself is never imported.
+Colocated, the first of every --engine_tp_size ranks starts a server and speaks for them all. With --engine_url, rank 0
+speaks to every server. SGLang itself is never imported, so a crash of it leaves the trainer able to save.
+
+Weights do not travel over HTTP to a server of our own. It is sent handles, and reads them from our memory.
 """
 
 from __future__ import annotations
 
+import base64
 import os
+import pickle
+import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +26,8 @@ from torch import Tensor
 
 from lora_grpo import event_loop, ranks
 from lora_grpo.adapters import PEFT_PREFIX, Adapter
-from lora_grpo.engines.sglang import handles, install, launch, naming
-from lora_grpo.engines.sglang.pool import Host, Job, Pool
-from lora_grpo.engines.sglang.process import OwnServer
+from lora_grpo.engines.sglang import install, naming, process
+from lora_grpo.engines.sglang.pool import Job, Replica, ServerPool
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.engines.sglang.turns import Turns
 from lora_grpo.errors import notice
@@ -41,7 +47,7 @@ class SglangEngine:
         self._base = base
         self._remote = bool(opts.engine_url)
         self._shards = opts.engine_tp_size
-        self._pool = Pool()
+        self._pool = ServerPool()
         self._turns = Turns(self._pool, base)
         self._skeleton = base.skeleton()
         self._live: str | None = None  # the adapter's name
@@ -53,7 +59,7 @@ class SglangEngine:
                     self._add_remote(Server(url, os.environ.get("SGLANG_ADMIN_API_KEY", "")), opts.lora_rank)
             elif not self._remote and ranks.rank() % self._shards == 0:
                 self._start_server(layers, opts)
-            self.servers = len(self._pool.hosts)
+            self.servers = len(self._pool.replicas)
             self.exact = all(ranks.gather(self.exact))
         except BaseException:
             self.close()
@@ -62,11 +68,11 @@ class SglangEngine:
     def _start_server(self, layers: list[str], opts: Options) -> None:
         log = Path(opts.save_path) / f"sglang_rank{ranks.rank()}.log"
         notice(f"Starting SGLang; its log is {log}")
-        server = OwnServer(launch.command(self._base, layers, opts), launch.environment(), log)
-        host = Host(server, self._shards)
-        self._pool.add(host)  # from here on, `close` stops it
+        server = process.OwnServer(process.command(self._base, layers, opts), process.environment(), log)
+        replica = Replica(server, self._shards)
+        self._pool.add(replica)  # from here on, `close` stops it
         server.wait_until_ready()
-        host.repeatable = _repeats(server.call("/server_info"))
+        replica.repeatable = _repeats(server.call("/server_info"))
 
     def _add_remote(self, server: Server, rank: int) -> None:
         """Check what can be read from a server. The probe then checks its weights."""
@@ -80,7 +86,7 @@ class SglangEngine:
         if self._base.four_bits and info.get("load_format") != "bitsandbytes":
             raise server.failure("needs --quantization bitsandbytes --load-format bitsandbytes, for a base in 4 bits")
         self.exact &= info["dtype"] in ("float", "float32")
-        self._pool.add(Host(server, info["tp_size"], _repeats(info), model["model_path"]))
+        self._pool.add(Replica(server, info["tp_size"], _repeats(info), model["model_path"]))
 
     # Sampling
 
@@ -95,12 +101,13 @@ class SglangEngine:
         event_loop.run(self._pool.drain())
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        with handles.shareable_memory():
+        """One bucket. The copies live until `_call` has met every rank, and so until every shard has read its own."""
+        with _shareable_memory():
             copies = list(self._copies(weights, ranks.device()).items())
         # Each shard reads the copy on its own rank's GPU.
-        everyones = ranks.gather(handles.by_reference(copies))
+        everyones = ranks.gather(_by_reference(copies))
         for_shards = everyones[ranks.rank() : ranks.rank() + self._shards]
-        if not self._updating:  # one session for all buckets: the halves of a fused weight must share one
+        if not self._updating:  # one session for all buckets: the parts of a fused weight must share one
             self._updating = True
             self._call("/begin_weight_update", {})
         self._call("/update_weights_from_tensor", {"serialized_named_tensors": for_shards, "flush_cache": False})
@@ -125,15 +132,16 @@ class SglangEngine:
         self._call("/flush_cache?timeout=60", {})
 
     def load_adapter(self, adapter: Adapter, scale: float) -> None:
+        """Each version gets a new name, so that replies in flight keep theirs and no cached prefix is used again."""
         name = f"lora-grpo-{secrets.token_hex(8)}"
         if self.servers:
-            rank = next(len(half) for key, half in adapter.items() if ".lora_A." in key)
+            rank = next(len(weight) for key, weight in adapter.items() if ".lora_A." in key)
             kinds = sorted({key.split(".")[-3] for key in adapter})
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank, "target_modules": kinds}
-            tensors = {PEFT_PREFIX + key: half.to("cpu", copy=True, non_blocking=True) for key, half in adapter.items()}
+            tensors = {PEFT_PREFIX + key: one.to("cpu", copy=True, non_blocking=True) for key, one in adapter.items()}
             ranks.wait_for_device()
-            text = handles.by_value(tensors) if self._remote else ""  # a reference serves only one reader
-            event_loop.run(self._pool.add_adapter(name, (config, lambda: text or handles.by_reference(tensors))))
+            text = _by_value(tensors) if self._remote else ""  # a reference serves only one reader
+            event_loop.run(self._pool.add_adapter(name, (config, lambda: text or _by_reference(tensors))))
         self._live = name
         ranks.barrier()
 
@@ -153,6 +161,7 @@ class SglangEngine:
         self._pool.close()
 
     def _call(self, path: str, body: dict[str, Any]) -> None:
+        """On each of this rank's servers, if it has any. It returns once all ranks' servers have answered."""
         event_loop.run(self._pool.call(path, body))
         ranks.barrier()
 
@@ -160,3 +169,35 @@ class SglangEngine:
 def _repeats(info: dict[str, Any]) -> bool:
     """Whether seeds are worth sending. On a GPU, SGLang's sums change with the batch unless it is told otherwise."""
     return info["device"] == "cpu" or bool(info["enable_deterministic_inference"])
+
+
+# SGLang's endpoints take tensors as text: by value, or as handles to memory that we share.
+
+
+def _by_value(tensors: Any) -> str:
+    return base64.b64encode(pickle.dumps(tensors)).decode()
+
+
+def _by_reference(tensors: Any) -> str:
+    """Handles to shared memory or CUDA IPC, good for one reader. The tensors must live until it is done."""
+    earlier = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy("file_system")  # descriptors pass only to our own children
+    try:
+        return base64.b64encode(ForkingPickler.dumps(tensors)).decode()
+    finally:
+        torch.multiprocessing.set_sharing_strategy(earlier)
+
+
+@contextmanager
+def _shareable_memory() -> Iterator[None]:
+    """Allocate outside torch's expandable segments, which another process may not be allowed to map."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    without = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if without == settings:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(without)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)

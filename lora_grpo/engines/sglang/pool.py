@@ -29,8 +29,8 @@ _Adapter = tuple[dict[str, Any], Callable[[], str]]  # its config, and a functio
 
 
 @dataclass(eq=False)
-class Host:
-    """What we know of one server."""
+class Replica:
+    """One server as the pool knows it: its health, its adapters and its load."""
 
     server: Server
     shards: int = 1
@@ -57,29 +57,31 @@ class Job:
 
     request: Request
     adapter: str | None  # the version that samples all of it
-    host: Host | None = None
+    replica: Replica | None = None
 
 
-class Pool:
+class ServerPool:
+    """A router. A group goes to the server that should be free soonest, by its load and its speed of late."""
+
     def __init__(self) -> None:
-        self.hosts: list[Host] = []
+        self.replicas: list[Replica] = []
         self._jobs: dict[Job, asyncio.Task[None]] = {}
         self._adapters: dict[str, _Adapter] = {}  # those in use
         self._watchers: list[Future[None]] = []
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-    def add(self, host: Host) -> None:
-        self.hosts.append(host)
-        self._watchers.append(event_loop.start(self._watch(host)))
-        event_loop.allow_sockets(MOST_IN_FLIGHT * len(self.hosts))
+    def add(self, replica: Replica) -> None:
+        self.replicas.append(replica)
+        self._watchers.append(event_loop.start(self._watch(replica)))
+        event_loop.allow_sockets(MOST_IN_FLIGHT * len(self.replicas))
 
     def close(self) -> None:
         """Leave a user's servers as they were, and stop our own."""
         for watcher in self._watchers:
             watcher.cancel()
         event_loop.run(self._leave())
-        for host in self.hosts:
-            host.server.stop()
+        for replica in self.replicas:
+            replica.server.stop()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
 
     # Sampling
@@ -95,54 +97,54 @@ class Pool:
             job.request.replies.set_exception(error)
         finally:
             del self._jobs[job]
-            if job.host:
-                job.host.groups -= 1
+            if job.replica:
+                job.replica.groups -= 1
 
     async def generate(self, job: Job, body: dict[str, Any]) -> tuple[list[dict[str, Any]], Server]:
         """The answers to one call, and who gave them. If the job's server is lost, another takes the job over."""
-        for _ in range(len(self.hosts) + 1):  # one more, for a server that has come back
-            host = self._host_for(job)
-            if not host.calls:
-                host.heard = time.monotonic()
-            call = asyncio.create_task(self._generate_on(host, body | {"lora_path": job.adapter}))
-            host.calls.add(call)
+        for _ in range(len(self.replicas) + 1):  # one more, for a server that has come back
+            replica = self._replica_for(job)
+            if not replica.calls:
+                replica.heard = time.monotonic()
+            call = asyncio.create_task(self._generate_on(replica, body | {"lora_path": job.adapter}))
+            replica.calls.add(call)
             try:
                 await asyncio.wait([call])
             finally:
-                host.calls.discard(call)
+                replica.calls.discard(call)
                 call.cancel()
             if not call.cancelled():  # as it is when its server is dropped
                 try:
-                    return call.result(), host.server
+                    return call.result(), replica.server
                 except ServerError as error:
-                    self._drop(host, error)
-        raise _none_left(self.hosts)
+                    self._drop(replica, error)
+        raise _none_left(self.replicas)
 
-    def _host_for(self, job: Job) -> Host:
+    def _replica_for(self, job: Job) -> Replica:
         """The server that has the job's cache, or else the one that should be free soonest."""
-        if job.host and not job.host.down:
-            return job.host
-        allowed = self.hosts if job.request.server is None else [self.hosts[job.request.server]]
-        up = [host for host in allowed if not host.down]
+        if job.replica and not job.replica.down:
+            return job.replica
+        allowed = self.replicas if job.request.server is None else [self.replicas[job.request.server]]
+        up = [replica for replica in allowed if not replica.down]
         if not up:
             raise _none_left(allowed)
-        if job.host:
-            job.host.groups -= 1
-        job.host = min(up, key=lambda host: host.backlog)
-        job.host.groups += 1
-        return job.host
+        if job.replica:
+            job.replica.groups -= 1
+        job.replica = min(up, key=lambda replica: replica.backlog)
+        job.replica.groups += 1
+        return job.replica
 
-    async def _generate_on(self, host: Host, body: dict[str, Any]) -> list[dict[str, Any]]:
-        if not host.repeatable:  # a seed would buy nothing, and takes SGLang's slow sampler
+    async def _generate_on(self, replica: Replica, body: dict[str, Any]) -> list[dict[str, Any]]:
+        if not replica.repeatable:  # a seed would buy nothing, and takes SGLang's slow sampler
             body["sampling_params"] = body["sampling_params"] | {"sampling_seed": None}
-        async with host.slots:
-            await self._ensure_adapter(host, body["lora_path"])
-            answer = await host.server.ask("/generate", body, timeout=None)  # `_watch` notices a stall
+        async with replica.slots:
+            await self._ensure_adapter(replica, body["lora_path"])
+            answer = await replica.server.ask("/generate", body, timeout=None)  # `_watch` notices a stall
         answers = answer if isinstance(answer, list) else [answer]
         now = time.monotonic()
-        host.tokens += sum(one["meta_info"]["completion_tokens"] for one in answers)
-        host.seconds += now - host.heard
-        host.heard = now
+        replica.tokens += sum(one["meta_info"]["completion_tokens"] for one in answers)
+        replica.seconds += now - replica.heard
+        replica.heard = now
         return answers
 
     async def drain(self) -> None:
@@ -152,26 +154,26 @@ class Pool:
 
     # Failures
 
-    def _drop(self, host: Host, cause: ServerError) -> None:
+    def _drop(self, replica: Replica, cause: ServerError) -> None:
         """Stop using a server, and have the others redo its work."""
-        if not host.down and len(self.hosts) > 1:
+        if not replica.down and len(self.replicas) > 1:
             notice(f"Warning: {first_line(cause)}. Its work goes to the other servers.")
-        host.down = host.down or cause
-        for call in host.calls:
+        replica.down = replica.down or cause
+        for call in replica.calls:
             call.cancel()
 
-    async def _watch(self, host: Host) -> None:
+    async def _watch(self, replica: Replica) -> None:
         """Drop a server that stalls, and take a user's back when it returns."""
         misses = 0
         while True:
             await asyncio.sleep(1)
-            if host.down and host.model and await _has_returned(host):
-                host.adapters, host.down, misses = set(), None, 0  # its next request brings the adapter
-                notice(f"SGLang at {host.server.url} is back.")
-            elif host.calls and time.monotonic() - host.heard > _QUIET_SECONDS:
-                misses = 0 if await host.server.healthy() else misses + 1
+            if replica.down and replica.model and await _has_returned(replica):
+                replica.adapters, replica.down, misses = set(), None, 0  # its next request brings the adapter
+                notice(f"SGLang at {replica.server.url} is back.")
+            elif replica.calls and time.monotonic() - replica.heard > _QUIET_SECONDS:
+                misses = 0 if await replica.server.healthy() else misses + 1
                 if misses >= _STALL_CHECKS:
-                    self._drop(host, host.server.failure("has stalled"))
+                    self._drop(replica, replica.server.failure("has stalled"))
                 elif not misses:
                     await asyncio.sleep(_QUIET_SECONDS)
 
@@ -179,68 +181,70 @@ class Pool:
         for task in self._jobs.values():
             task.cancel()
         await self.drain()
-        for host in self.hosts:
-            if host.model and not host.down:
+        for replica in self.replicas:
+            if replica.model and not replica.down:
                 with suppress(ServerError):
-                    await _unload(host, host.adapters, timeout=5)
+                    await _unload(replica, replica.adapters, timeout=5)
 
     # Weights
 
     async def call(self, path: str, body: dict[str, Any]) -> None:
         """Make a call that every server must take."""
-        for host in self.hosts:
-            async with host.server.lock:
-                if host.down:
-                    raise host.down
-                await host.server.ask(path, body)
+        for replica in self.replicas:
+            async with replica.server.lock:
+                if replica.down:
+                    raise replica.down
+                await replica.server.ask(path, body)
 
     async def add_adapter(self, name: str, adapter: _Adapter) -> None:
         """Load it everywhere, and unload those that no group in flight names."""
         in_use = {job.adapter for job in self._jobs}
         self._adapters = {old: known for old, known in self._adapters.items() if old in in_use} | {name: adapter}
-        await asyncio.gather(*(self._switch(host, name) for host in self.hosts if not host.down))
-        if all(host.down for host in self.hosts):
-            raise _none_left(self.hosts)
+        await asyncio.gather(*(self._switch(replica, name) for replica in self.replicas if not replica.down))
+        if all(replica.down for replica in self.replicas):
+            raise _none_left(self.replicas)
 
-    async def _switch(self, host: Host, name: str) -> None:
+    async def _switch(self, replica: Replica, name: str) -> None:
+        """One server's part of `add_adapter`. If it fails, the others go on without it."""
         try:
-            await _unload(host, host.adapters - set(self._adapters))
-            await self._ensure_adapter(host, name)
+            await _unload(replica, replica.adapters - set(self._adapters))
+            await self._ensure_adapter(replica, name)
         except ServerError as error:
-            self._drop(host, error)
-        host.tokens *= _SPEED_MEMORY
-        host.seconds *= _SPEED_MEMORY
+            self._drop(replica, error)
+        replica.tokens *= _SPEED_MEMORY
+        replica.seconds *= _SPEED_MEMORY
 
-    async def _ensure_adapter(self, host: Host, name: str | None) -> None:
-        if not name or name in host.adapters:
+    async def _ensure_adapter(self, replica: Replica, name: str | None) -> None:
+        """Load it unless the server has it. One that has come back, or takes over an older group, may not."""
+        if not name or name in replica.adapters:
             return
-        async with host.server.lock:
-            if name in host.adapters:
+        async with replica.server.lock:
+            if name in replica.adapters:
                 return
             config, payload = self._adapters[name]
-            shards = [payload() for _ in range(host.shards)]
+            shards = [payload() for _ in range(replica.shards)]
             body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": shards}
-            patience = 60 + len(self.hosts) * sum(map(len, shards)) / _SLOW_NETWORK
+            patience = 60 + len(self.replicas) * sum(map(len, shards)) / _SLOW_NETWORK
             try:
-                await host.server.ask("/load_lora_adapter_from_tensors", body, patience)
+                await replica.server.ask("/load_lora_adapter_from_tensors", body, patience)
             except ServerError as error:
                 if "already" not in first_line(error):  # a server that was only out of reach still has it
                     raise
-            host.adapters.add(name)
+            replica.adapters.add(name)
 
 
-async def _has_returned(host: Host) -> bool:
+async def _has_returned(replica: Replica) -> bool:
     with suppress(ServerError):
-        info = await host.server.ask("/model_info", timeout=5)
-        return info["model_path"] == host.model and await host.server.healthy()
+        info = await replica.server.ask("/model_info", timeout=5)
+        return info["model_path"] == replica.model and await replica.server.healthy()
     return False
 
 
-async def _unload(host: Host, names: Collection[str], timeout: float = 60) -> None:
+async def _unload(replica: Replica, names: Collection[str], timeout: float = 60) -> None:
     for name in list(names):
-        await host.server.ask("/unload_lora_adapter", {"lora_name": name}, timeout)
-        host.adapters.discard(name)
+        await replica.server.ask("/unload_lora_adapter", {"lora_name": name}, timeout)
+        replica.adapters.discard(name)
 
 
-def _none_left(hosts: list[Host]) -> RunError:
-    return RunError("no SGLang server is left. " + "\n".join(str(host.down) for host in hosts if host.down))
+def _none_left(replicas: list[Replica]) -> RunError:
+    return RunError("no SGLang server is left. " + "\n".join(str(replica.down) for replica in replicas if replica.down))

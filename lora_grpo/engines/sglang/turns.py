@@ -1,7 +1,7 @@
 """One group as calls to /generate: one call for all first turns, then one for each later turn of an episode.
 
 A call holds all of the episode's ids so far, and the server finds them in its cache. So when a server is
-lost, another redoes just the turn that was under way, and no world is asked anything twice.
+lost, another redoes just the turn that was under way, and no environment is asked anything twice.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lora_grpo.engines.sglang.pool import Job, Pool
+from lora_grpo.engines.sglang.pool import Job, ServerPool
 from lora_grpo.engines.sglang.server import Server
 from lora_grpo.errors import RunError, notice
 from lora_grpo.model.loading import Base
@@ -23,7 +23,9 @@ _LONGEST_REPEAT = 512  # that SGLang allows in a stop pattern
 
 
 class Turns:
-    def __init__(self, pool: Pool, base: Base) -> None:
+    """It sends token ids and reads token ids. A prompt's images are encoded once, for all of its turns."""
+
+    def __init__(self, pool: ServerPool, base: Base) -> None:
         self._pool, self._base = pool, base
         self._warned = False
         self._images: WeakKeyDictionary[Prompt, asyncio.Task[list[str]]] = WeakKeyDictionary()
@@ -39,6 +41,7 @@ class Turns:
         return encoded
 
     async def sample(self, job: Job, sampling: Sampling) -> list[Reply]:
+        """The job's replies: single turns, or episodes that each go on at their own pace."""
         request = job.request
         if not request.environments:
             replies = [Reply([], [], finished=False) for _ in range(sampling.n)]
@@ -46,11 +49,12 @@ class Turns:
             await self._take_turns(job, sampling, turns, request.seed)
             return replies
 
-        coming = [world.next_turn() for world in request.environments]
+        # Where all episodes begin alike, their first turns are one call, which computes the prompt once.
+        coming = [environment.next_turn() for environment in request.environments]
         firsts = [turn for future in coming if future.done() and (turn := future.result())]
         if len(firsts) == len(coming) and all(_are_alike(turn, firsts[0]) for turn in firsts):
             await self._take_turns(job, sampling, firsts, request.seed)
-            coming = [world.next_turn() for world in request.environments]
+            coming = [environment.next_turn() for environment in request.environments]
         episodes = [
             asyncio.create_task(self._play(job, sampling, number, future)) for number, future in enumerate(coming)
         ]
@@ -59,12 +63,12 @@ class Turns:
         finally:
             for episode in episodes:
                 episode.cancel()  # the others, if one has failed
-        return [world.reply for world in request.environments]
+        return [environment.reply for environment in request.environments]
 
     async def _play(self, job: Job, sampling: Sampling, number: int, coming: Future[Turn | None]) -> None:
         """One episode, from the turn that is coming to its end."""
         for count in itertools.count():
-            turn = await asyncio.shield(asyncio.wrap_future(coming))  # the world's future is not ours to cancel
+            turn = await asyncio.shield(asyncio.wrap_future(coming))  # that future is not ours to cancel
             if not turn:
                 return
             if not (turn.prompt.images and self._holds_placeholder(turn.reply.ids)):
@@ -126,6 +130,7 @@ def _parameters(sampling: Sampling, stop_texts: tuple[str, ...]) -> dict[str, An
 
 
 def _add_turn(reply: Reply, meta: dict[str, Any], sampling: Sampling, server: Server) -> None:
+    """Append what SGLang has sampled. The ids come from beside the log-probs, so that the two cannot differ."""
     ending = meta["finish_reason"]
     if ending["type"] == "abort":
         raise server.failure(f"aborted a request: {ending.get('message')}")
@@ -138,5 +143,6 @@ def _add_turn(reply: Reply, meta: dict[str, Any], sampling: Sampling, server: Se
 
 
 def _seed(group_seed: int, episode: int, turn: int) -> int:
+    """It does not depend on the order in which episodes reach the server, so a seeded run repeats."""
     digest = hashlib.blake2b(repr((group_seed, episode, turn)).encode(), digest_size=7).digest()
     return int.from_bytes(digest, "big")
