@@ -33,12 +33,12 @@ def report(folder):
 
 def test_a_check_for_each_way_of_judging_passes_on_a_cpu(tmp_path):
     """Other tests cover the ground of the rest, and test_sglang_families.py runs checks with SGLang."""
-    names = ["vision/bf16", "long_replies", "episodes", "builtin/merged", "builtin/small_steps", "resume", "fp16/4bit"]
+    names = ["vision/bf16", "long_replies", "episodes", "builtin/merged", "builtin/small_steps", "resume"]
     every = all_checks.every("cpu")
     assert {check.judge for check in every if check.name in names} == {check.judge for check in every}
-    status, checks = check_gpu(tmp_path, "--device", "cpu", "--only", *names, "graphs/fused", "graphs/long")
+    status, checks = check_gpu(tmp_path, "--device", "cpu", "--only", *names, "graphs/fused")
     assert status == 0 and [checks.pop(name)[0] for name in names] == ["ok"] * len(names), report(tmp_path)
-    assert list(checks.values()) == [("skipped", "a CPU has no graphs")] * 2
+    assert list(checks.values()) == [("skipped", "a CPU has no graphs")]
 
 
 def test_the_flags_of_every_check_are_accepted(tmp_path, monkeypatch):
