@@ -105,6 +105,8 @@ class Turns:
         marks = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio", "boi")]
         if image_id := getattr(self._base.config, "image_token_id", None):
             marks.append(self._base.tokenizer.decode([image_id]))
+        if self._base.config.model_type.startswith("qwen"):
+            marks.append("<image>")  # SGLang's processor for these families takes it for a placeholder too
         found = [str(mark) for mark in marks if mark and str(mark) in text]
         if found and not self._warned:
             self._warned = True
