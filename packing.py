@@ -226,7 +226,7 @@ def _by_prompt(sequences: list[_Sequence]) -> list[list[_Sequence]]:
 def _cut(sequences: list[_Sequence], path: paths.Path, most: _PassSize) -> list[_Piece]:
     """The sequences of one prompt, in as few pieces as fit."""
     prompt = sequences[0].group.prompt
-    prefix = path.beginning(prompt)
+    prefix = path.prefix(prompt)
     pieces: list[_Piece] = []
     total = longest = 0  # of the last piece's replies
     for sequence in sequences:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_OPTIONAL = {"bitsandbytes", "datasets", "math-verify", "openai"}
+_OPTIONAL = {"bitsandbytes", "datasets", "math-verify", "openai", "plotly"}
 _TEXT_FILES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 
@@ -57,6 +57,7 @@ def _needed_by(command: list[str]) -> set[str]:
         "bitsandbytes": opts.load_in_4bit or opts.init_lora_weights == "loftq",
         "datasets": not all(source == ARITHMETIC or _is_text(Path(source).expanduser()) for source in sources),
         "openai": opts.has_reward("judge"),
+        "plotly": opts.mode == "report",
     }
     return {package for package, is_needed in needs.items() if is_needed}
 

@@ -48,7 +48,9 @@ def _phases(opts: Options) -> dict[str, Callable[[], Any]]:
     sampler: Any = engine.start(base, skeleton, layers, opts, cache_bytes=2**30)
     Sync(trainer.policy, settings, sampler, opts).publish(0)
 
-    ids = torch.randint(1000, (_PROMPTS + _REPLIES, _PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = torch.randint(
+        1000, (_PROMPTS + _REPLIES, _PROMPT_TOKENS), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     replies = [Reply(row[:_REPLY_TOKENS], [0.0] * _REPLY_TOKENS, True, reward=row[0]) for row in ids[_PROMPTS:]]
     groups = [Group(Prompt(0, "", "", ids[0], ids[0], [], "", {}), replies)]
     grpo.assign_advantages(groups, opts)

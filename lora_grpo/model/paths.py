@@ -75,10 +75,6 @@ class Pass:
         """The log-probs that the engine reported."""
         return _end_to_end(reply.written(reply.logprobs) for reply in self.replies)
 
-    @property
-    def teacher(self) -> Tensor:
-        return self.column("teacher")
-
     def column(self, name: str) -> Tensor:
         """What the replies hold in `columns[name]`."""
         if self.is_filler:
@@ -105,7 +101,7 @@ class SharedPath:
     base: Base
     mixes_prompts = True  # a pass may hold several
 
-    def beginning(self, prompt: Prompt) -> list[tuple[int, ...]]:
+    def prefix(self, prompt: Prompt) -> list[tuple[int, ...]]:
         """The blocks of tokens that it can share with other prompts."""
         return segments.blocks(prompt, self.base.image_token)
 
@@ -137,7 +133,7 @@ class PlainPath:
     base: Base
     mixes_prompts = False
 
-    def beginning(self, prompt: Prompt) -> list[tuple[int, ...]]:
+    def prefix(self, prompt: Prompt) -> list[tuple[int, ...]]:
         return []
 
     def tokens(self, prompt: int, replies: int, total: int, longest: int) -> int:

@@ -133,7 +133,7 @@ def as_rank_0_on_a_gpu(
         "lora_grpo.runtime.memory.free": lambda: card_bytes - counter.memory.now,
         # These read the weights' values.
         "lora_grpo.model.loading.fingerprint": lambda model: {},
-        "lora_grpo.model.equivalence.why_not": lambda model, blocks, device: "",
+        "lora_grpo.model.equivalence.fallback_reason": lambda model, blocks, device: "",
         "policy.any": lambda values: False,
     }
     with ExitStack() as stack:

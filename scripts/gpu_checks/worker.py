@@ -50,20 +50,20 @@ def main(jobs: Path) -> None:
     command_lines = json.loads(jobs.read_text())
     with_adapter = [opts for opts in map(Options.parse, command_lines) if opts.sync_method == "adapter"]
     gc.freeze()  # so that no collection below walks what was imported
-    flags, why_not = process.flags, equivalence.why_not
+    flags, fallback_reason = process.flags, equivalence.fallback_reason
 
     def flags_for_every_run(base: Any, layers: list[str], opts: Any) -> list[str]:
         return flags(base, layers, replace(next(iter(with_adapter), opts), enable_engine_sleep=True, max_staleness=0))
 
     def shared_path_or_stop(*args: Any) -> str:
         """Every family here shares prompts. The plain path would give the right numbers, and hide that it cannot."""
-        if reason := why_not(*args):
+        if reason := fallback_reason(*args):
             raise RunError(f"the shared path failed: {reason}")
         return ""
 
     # This process runs nothing else, so these are never put back.
     process.OwnServer = SharedServer.get  # type: ignore[misc, assignment]
-    process.flags, equivalence.why_not = flags_for_every_run, shared_path_or_stop  # type: ignore[assignment]
+    process.flags, equivalence.fallback_reason = flags_for_every_run, shared_path_or_stop  # type: ignore[assignment]
     for number, command_line in enumerate(command_lines):
         gc.collect()  # the last run's sharded model is freed here, not by a thread in the middle of this one
         print(f"=== train_colocate.py {' '.join(command_line)}", flush=True)
