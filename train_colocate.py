@@ -208,7 +208,7 @@ def start(opts: Options) -> Iterator[Run]:
         others = teachers_bytes + rewards.bytes_on_device(base.dtype)
         grows = opts.tools or opts.code_makes_prompts or opts.mode == "sft"  # then a prompt is more than its row
         sets = None if grows else [task.train] * opts.trains + task.held_out
-        any_engine = given.engine_type == "auto" and given.sync_method in ("auto", "adapter")
+        any_engine = given.engine_type != "sglang" and given.sync_method in ("auto", "adapter")
         plan = memory.plan(opts, sizes, sets, others, any_engine)  # the savings that make the run fit
         opts = plan.opts
         if resumed:

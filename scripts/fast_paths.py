@@ -33,7 +33,6 @@ from trainer import Trainer
 _WITHOUT: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "nothing": nullcontext,
     "fused.py": partial(patch, "lora_grpo.engines.builtin.fused.FUSED", ""),
-    "rotary.py": partial(patch, "lora_grpo.model.rotary.CLASSES", ""),
     "oneDNN": partial(patch, "lora_grpo.model.matmul._ONEDNN", False),
 }
 _PROMPTS, _PROMPT_TOKENS, _REPLIES, _REPLY_TOKENS, _ROUNDS = 2, 64, 8, 48, 4

@@ -20,7 +20,6 @@ from lora_grpo.model.linear import Overlay
 # What to add to one matrix of every expert: A [experts, in, rank], B [experts, rank, out] and their scale.
 Factors = tuple[Tensor, Tensor, float]
 _ALIGNED = 8  # the grouped product wants rows that are multiples of 16 bytes
-_FEW_ROWS = 8  # for each expert on average, as in a decode step
 
 
 def adapted_forward(module: Any, name: str, overlay: Overlay, adapted: dict[str, Any]) -> Callable[..., Tensor]:
@@ -29,7 +28,7 @@ def adapted_forward(module: Any, name: str, overlay: Overlay, adapted: dict[str,
 
     def factors(matrix: str) -> list[Factors]:
         found = []
-        if pair := overlay.laid_out(f"{name}.{matrix}", partial(_for_any_product, len(module.down_proj))):
+        if pair := overlay.laid_out(f"{name}.{matrix}", layout):
             found.append((*pair, overlay.scale))
         if (layer := adapted.get(f"{name}.{matrix}")) is not None:
             pair = layout(layer.lora_A["default"].weight, layer.lora_B["default"].weight)
@@ -47,31 +46,6 @@ def _for_grouped_product(count: int, a: Tensor, b: Tensor) -> tuple[Tensor, Tens
     return a.mT, b.contiguous().mT
 
 
-def _for_any_product(count: int, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """For an adapter that is laid out once: on a CPU, also in the order that `_weighted_sums` reads."""
-    a, b = _for_grouped_product(count, a, b)
-    return (a.contiguous(), b.contiguous()) if a.is_cpu and a.dtype == torch.float32 else (a, b)
-
-
-def _low_rank(rows: Tensor, factors: Factors, expert: Tensor, ends: Tensor) -> Tensor:
-    """What an adapter adds to each row. `expert` has each row's, and `ends` says where each expert's rows end."""
-    a, b, scale = factors
-    is_laid_out = a.is_cpu and a.is_contiguous() and b.is_contiguous()
-    if is_laid_out and len(rows) <= _FEW_ROWS * len(a):
-        return _weighted_sums(_weighted_sums(rows, a, expert) * scale, b, expert)
-    return _grouped_mm(_grouped_mm(rows, a, ends) * scale, b, ends)
-
-
-def _weighted_sums(rows: Tensor, matrices: Tensor, expert: Tensor) -> Tensor:
-    """Each row times its expert's matrix, as a weighted sum of that matrix's rows, in one call.
-
-    A CPU's grouped product is a loop with one `mm` for each expert, whose set-up outweighs the work on a few rows.
-    """
-    height = matrices.shape[1]
-    indices = torch.arange(height).add(expert[:, None], alpha=height)
-    return F.embedding_bag(indices, matrices.flatten(0, 1), mode="sum", per_sample_weights=rows)
-
-
 def _forward(
     experts: Any, factors: Callable[[str], list[Factors]], x: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
@@ -85,8 +59,8 @@ def _forward(
         output = matmul.grouped(rows, weight.mT if experts.is_transposed else weight, ends)
         if experts.has_bias:
             output = output + getattr(experts, f"{matrix}_bias")[expert]
-        for one in factors(matrix):
-            output = output + _low_rank(rows, one, expert, ends)
+        for a, b, scale in factors(matrix):
+            output = output + _grouped_mm(_grouped_mm(rows, a, ends) * scale, b, ends)
         return output
 
     rows = x.index_select(0, order // chosen.shape[1])

@@ -3,6 +3,7 @@
 torch's default there, MKL, repacks the weight for every product, which is most of the work when there are
 few rows, and it is slower on AMD's cores. The operators are the ones that `torch.compile` emits for a
 frozen linear layer. They have no gradient of their own.
+On two cores of an AMD EPYC, SmolLM2-135M samples 1.5 times as fast for it (`scripts/fast_paths.py`).
 """
 
 import platform

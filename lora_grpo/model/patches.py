@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from lora_grpo.model import linear, rotary
+from lora_grpo.model import linear
 from lora_grpo.model.hooks import ExpertsHook
 from lora_grpo.model.linear import Overlay
 
@@ -120,8 +120,6 @@ def for_training(
     for module in blocks.modules():
         if type(module).__name__ in _SLICED:
             module.forward = partial(_in_slices, module.forward, savings.mlp_tokens)
-        elif type(module).__name__ in rotary.CLASSES.split():
-            module.forward = partial(rotary.attention, module, module.forward)
     return overlay
 
 

@@ -96,7 +96,7 @@ def plan(opts: Options, sizes: Sizes, sets: list[Prompts] | None, others: float,
     """All ranks call this together, and get the same plan.
 
     `sets` has all prompts, unless they are made as the run goes. `others` is the bytes of other models on the device.
-    With `any_engine`, the user has left the engine open.
+    With `any_engine`, the flags allow the built-in engine on the trainer's own weights.
     """
     rooms: Any = zip(*ranks.gather(room()), strict=True)
     free_now, most, host = map(min, rooms)

@@ -21,7 +21,7 @@ from lora_grpo.model.loading import Base, overflows_fp16
 if TYPE_CHECKING:
     from options import Options
 
-SMALL_BYTES = 10**9  # a model below this may be held twice, for speed
+SMALL_BYTES = 2 * 10**9  # a model below this may be held twice, for speed
 _NF4_BYTES = 0.5 + 4 / 64  # a weight, with its share of a scale
 _GPU_LOGITS = 1.7e9  # the head's slices
 _SGLANG_OWN = 2.5e9  # beside its share: a CUDA context, graphs and activations

@@ -2,6 +2,7 @@
 
 Layers that read the same input are one product, and so are their adapters' A and B. Queries and keys turn
 together, and a residual is added by the product before it.
+On two cores of an AMD EPYC, SmolLM2-135M samples 1.16 times as fast for it (`scripts/fast_paths.py`).
 """
 
 from collections.abc import Collection, Sequence
