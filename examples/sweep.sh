@@ -15,4 +15,5 @@ for rate in $RATES; do
     "$@" --actor_learning_rate "$rate" --save_path "$OUT/lr$rate")
 done
 
+set_up_if_needed plotly
 python3 "$ROOT/train_colocate.py" --mode report --save_path "${folders[0]}" --compare "${folders[@]}"

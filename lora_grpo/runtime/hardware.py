@@ -31,8 +31,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tuned_for_device(opts: Options) -> Iterator[None]:
     """torch's choice of kernels for a run. Afterwards it is as it was."""
     check_gpu_is_usable()
-    for line in idle.on_device(opts, _on_gpu(), has_flash_attention(), ranks.size()):
-        notice(line)
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     with ExitStack() as stack:
         for name in _CPU_PLANS.keys() - os.environ.keys():
@@ -53,6 +51,11 @@ def tuned_for_device(opts: Options) -> Iterator[None]:
             compiled = {name for language in native.all_dsls for name in native.get_dsl_operations(language)}
             stack.enter_context(native.operations_disabled(*compiled))
         yield
+
+
+def name_idle_flags(opts: Options) -> None:
+    for line in idle.on_device(opts, _on_gpu(), has_flash_attention(), ranks.size()):
+        notice(line)
 
 
 def _keep_in_heap(largest: int) -> None:

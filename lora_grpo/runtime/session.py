@@ -64,6 +64,7 @@ class Session:
     def begin(self, opts: Options) -> None:
         """Once the options have been checked, so that a mistake leaves no new folder behind."""
         self._stack.enter_context(hardware.tuned_for_device(opts))
+        hardware.name_idle_flags(opts)
         engine = opts.engine_type if opts.samples else "no"
         precision = f"4 bits and {opts.dtype}" if opts.load_in_4bit else opts.dtype
         notice(f"{opts.pretrain} in {precision} on {ranks.size()} x {ranks.device().type}, {engine} engine")

@@ -260,6 +260,7 @@ def test_a_run_keeps_out_cudnn_attention_tf32_and_triton_until_it_ends(gpu, caps
     with hardware.tuned_for_device(opts):
         assert not any(in_use())
     assert in_use() == before and all(before[:2])
+    hardware.name_idle_flags(opts)
     assert ("No gain from --flash_attn with" in capsys.readouterr().out) == idle
 
 

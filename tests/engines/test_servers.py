@@ -31,8 +31,8 @@ from support import (
     run,
 )
 
+import prompts
 from lora_grpo import event_loop, ranks
-from lora_grpo.data import dataset
 from lora_grpo.engines.sglang import pool, process
 from lora_grpo.engines.sglang import server as server_module
 from lora_grpo.engines.sglang.engine import SglangEngine
@@ -187,7 +187,7 @@ def engine_on(servers, model, folder):
     opts = Options.parse(flags(model, folder, remote(servers)))
     base = describe(opts)
     with closing(SglangEngine(base, [], opts)) as engine:
-        yield engine, base, dataset.load(opts, base.tokenizer, None)[0][0]
+        yield engine, base, prompts.load(opts, base)[1].train[0]
 
 
 class Parrot:
