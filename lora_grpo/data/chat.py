@@ -1,10 +1,11 @@
-"""Messages to the text and the tokens that a model reads.
+"""The chat renderer: messages to the text and the tokens that a model reads, for prompts, warm-ups and agents.
 
 What a message says stays text. Where it spells one of the model's special tokens, `render` puts a
 noncharacter inside the spelling, and `encode` cuts the text there, so that no special token forms.
 
-Nothing here knows a family of models. What a template can do, such as whether it has a system role or a place for
-tools, is found out by rendering a small chat and looking for a marker in the result.
+Nothing here knows a family of models. What a template can do is found out by rendering a small chat and looking for a
+marker in the result. So `render` loses nothing: it repairs a chat that the template would not keep whole, or names what
+has no place (`repairs.py`). `turns.py` cuts what it writes into the policy's turns and the rest.
 """
 
 from __future__ import annotations
@@ -12,25 +13,27 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
+from lora_grpo.data import repairs
+from lora_grpo.data.repairs import THOUGHT, Message, Outline
 from lora_grpo.errors import RunError, first_line
+from lora_grpo.grading.thinking import MARKUPS, THINK, ThinkingMarkup
 from lora_grpo.model.hooks import Images
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:
     from options import Options
 
-Message = dict[str, Any]
-
 IMAGE = "<image>"  # where an image stands in a message
 CUT = "\ufdd0"  # Unicode sets it aside for a program's own use
+THOUGHT_NAMES = (THOUGHT, "reasoning", "thinking")  # data has any of them, and each template reads one
 
-_THINKING = ("<think>", "</think>")  # special in some models, but prompts name them, and they end no turn
+_SHAPES = 4096  # of chats, whose repairs are remembered
 _OUR_ARGUMENTS = ("messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt")
 _PROBE = "Zq7probe"  # looked for in what a template writes
 _ASSISTANT_HEADER = re.compile(
@@ -51,6 +54,7 @@ class Chat:
         self.kwargs = _template_kwargs(opts.chat_template_kwargs)
         self._own_template = (images.processor if images else tokenizer).chat_template
         self.template = self._own_template  # one text, several by name, or None
+        self._plan = lru_cache(_SHAPES)(partial(repairs.plan, self._written))
         if self.verbatim:
             self.template = None
         elif opts.chat_template:
@@ -64,15 +68,18 @@ class Chat:
         images: int = 0,
         add_generation_prompt: bool = True,
     ) -> str:
-        """The chat as text for `encode`. Contents are strings, whose first `images` marks stand for images."""
+        """The chat as text for `encode`. Contents are strings, whose first `images` marks stand for images.
+
+        Raises TemplateError if the template refuses the chat, or would leave out a part of it.
+        """
         if images and not self.images:
             raise ValueError(
                 "this row has an image, but --pretrain is not a vision model (--images_key none leaves images out)"
             )
-        if self.template:
-            text = self._templated(messages, tools, images, add_generation_prompt)
-        else:
-            text = self._joined(messages, images)
+        needed, lost = self._plan(repairs.shape_of(messages), len(tools), add_generation_prompt)
+        if lost:
+            raise no_place_for(lost)
+        text = self._written(repairs.repaired(messages, needed), tools, add_generation_prompt, images)
         if add_generation_prompt:
             text += self.reply_prefix
         if self.images and (found := text.count(self.images.processor.image_token)) != images:
@@ -98,29 +105,30 @@ class Chat:
         ours = self._after_question.strip()
         return bool(_ASSISTANT_HEADER.search(text) or (self._special.search(ours) and ours in text))
 
-    def check_shows(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> None:
-        """Raise if the template would leave out these tools, or the calls and results in these messages."""
-        needed = {
-            "tools": bool(tools),
-            "tool calls": any(message.get("tool_calls") for message in messages),
-            "tool results": any(message["role"] == "tool" for message in messages),
-        }
-        for kind, is_needed in needed.items():
-            if is_needed and kind not in self._shown:
-                raise ValueError(f"the chat template has no place for {kind}: give a --chat_template that has")
+    def as_text(self, value: Any) -> Any:
+        """`value` with a cut in every special token that it spells."""
+        if isinstance(value, str):
+            return self._special.sub(with_cut, value)
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.as_text(item) for item in value]
+        return value
 
-    def _templated(self, messages: Sequence[Message], tools: Sequence[Any], images: int, to_reply: bool) -> str:
-        """The messages in the shape that this template takes, and through it."""
-        if not self.has_system_role:
-            messages = _without_system_role(messages)
+    def _written(self, messages: Sequence[Message], tools: Sequence[Any], to_reply: bool, images: int = 0) -> str:
+        """The messages in the form that this template takes, and through it, with no check."""
+        if not self.template:
+            return self._joined(messages, images)
         chat = []
         for message in _with_image_parts(messages, images):
             parts = [
-                part | {"text": self._as_text(part["text"])} if "text" in part else part for part in message["content"]
+                part | {"text": self.as_text(part["text"])} if "text" in part else part for part in message["content"]
             ]
-            rest = {key: self._as_text(value) for key, value in message.items() if key != "content"}
+            rest = {key: self.as_text(value) for key, value in message.items() if key != "content"}
+            if THOUGHT in rest:
+                rest |= dict.fromkeys(THOUGHT_NAMES, rest[THOUGHT])
             chat.append(rest | {"content": parts if self.reads_parts else self._flattened(parts)})
-        return self._apply(chat, self._as_text(tools), to_reply)
+        return self._apply(chat, self.as_text(tools), to_reply)
 
     def _joined(self, messages: Sequence[Message], images: int) -> str:
         """Without a template, the text stands as it is, special tokens and all."""
@@ -145,16 +153,6 @@ class Chat:
             **self.kwargs,
         )
 
-    def _as_text(self, value: Any) -> Any:
-        """`value` with a cut in every special token that it spells."""
-        if isinstance(value, str):
-            return self._special.sub(lambda token: token[0][0] + CUT + token[0][1:], value)
-        if isinstance(value, dict):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._as_text(item) for item in value]
-        return value
-
     def _flattened(self, parts: list[dict[str, str]]) -> str:
         return "".join(self._image_placeholder if part["type"] == "image" else part["text"] for part in parts)
 
@@ -173,10 +171,10 @@ class Chat:
     def _message(self, role: str, text: str) -> Message:
         return {"role": role, "content": [{"type": "text", "text": text}] if self.reads_parts else text}
 
-    def _tried(self, chat: list[Message], tools: Sequence[Any] = ()) -> str:
+    def _tried(self, chat: list[Message]) -> str:
         """What the template writes; nothing if it refuses."""
         try:
-            return self._apply(chat, tools) if self.template else ""
+            return self._apply(chat) if self.template else ""
         except (TemplateError, TypeError):
             return ""
 
@@ -190,28 +188,27 @@ class Chat:
 
     @cached_property
     def has_system_role(self) -> bool:
-        return _PROBE in self._tried([self._message("system", _PROBE), self._message("user", "?")])
+        return repairs.keeps(self._written, Outline("system"), Outline("user"))
+
+    @cached_property
+    def calls_a_turn(self) -> int:
+        """How many of a turn's calls the template writes: none, one, or 2 for any number."""
+        return sum(repairs.keeps(self._written, *repairs.calling(count)) for count in (1, 2))
+
+    @cached_property
+    def wraps_results(self) -> bool:
+        """Whether the template puts a tool's result between Hermes' tags."""
+        return "<tool_response>" in str(self.template)
+
+    @cached_property
+    def thinking(self) -> ThinkingMarkup | None:
+        """The markup of the model's thoughts, if its template knows of any."""
+        return next((markup for markup in MARKUPS if markup.opens in str(self.template)), None)
 
     @cached_property
     def _after_question(self) -> str:
         """What the template writes between a question and the reply."""
         return self._tried([self._message("user", _PROBE)]).rpartition(_PROBE)[2]
-
-    @cached_property
-    def _shown(self) -> set[str]:
-        """Which of tools, tool calls and tool results the template writes."""
-        question = self._message("user", "?")
-        schema = {"name": _PROBE, "description": "?", "parameters": {"type": "object", "properties": {}}}
-        call = {"type": "function", "id": "call00001", "function": {"name": f"{_PROBE}_call", "arguments": {}}}
-        calling = self._message("assistant", "") | {"tool_calls": [call]}
-        result = self._message("tool", f"{_PROBE}_result") | {"tool_call_id": "call00001", "name": "f"}
-        episode = self._tried([question, calling, result])
-        shown = {
-            "tools": _PROBE in self._tried([question], [{"type": "function", "function": schema}]),
-            "tool calls": f"{_PROBE}_call" in episode,
-            "tool results": f"{_PROBE}_result" in episode,
-        }
-        return {kind for kind, is_shown in shown.items() if is_shown}
 
     @cached_property
     def _image_placeholder(self) -> str:
@@ -232,8 +229,20 @@ class Chat:
         if self._guards_only_turn_ends:
             after = self._apply([self._message("user", "?"), self._message("assistant", _PROBE)], to_reply=False)
             tokens = {token for token in tokens if token in after.rpartition(_PROBE)[2]}
-        spellings = sorted((token for token in tokens if len(token) > 1 and token not in _THINKING), reverse=True)
+        tokens -= {THINK.opens, THINK.closes}  # special in some models, but prompts name them, and they end no turn
+        spellings = sorted((token for token in tokens if len(token) > 1), reverse=True)
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+
+def no_place_for(what: str) -> TemplateError:
+    return TemplateError(
+        f"the chat template has no place for {what}: give a --chat_template that has, such as examples/tools.jinja for "
+        "ChatML models"
+    )
+
+
+def with_cut(token: re.Match[str]) -> str:
+    return token[0][0] + CUT + token[0][1:]
 
 
 def _template_kwargs(text: str) -> dict[str, Any]:
@@ -251,20 +260,9 @@ def _template_kwargs(text: str) -> dict[str, Any]:
     return kwargs
 
 
-def _without_system_role(messages: Sequence[Message]) -> Sequence[Message]:
-    """The system's text goes to the head of the first question."""
-    system = [message["content"] for message in messages if message["role"] == "system"]
-    rest = [message for message in messages if message["role"] != "system"]
-    if not system:
-        return messages
-    if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": "\n\n".join([*system, rest[0]["content"]])}, *rest[1:]]
-    return [{"role": "user", "content": "\n\n".join(system)}, *rest]
-
-
 def with_image_marks(messages: Sequence[Message], images: int) -> list[Message]:
     """Images that no mark stands for go before the first question."""
-    unplaced = images - sum(message["content"].count(IMAGE) for message in messages)
+    unplaced = images and images - sum(message["content"].count(IMAGE) for message in messages)
     marked = []
     for message in messages:
         if unplaced > 0 and message["role"] == "user":

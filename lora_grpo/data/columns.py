@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from lora_grpo.data import cells
+from lora_grpo.data import cells, messages
 from lora_grpo.data.datafiles import Table
 from lora_grpo.errors import RunError, notice
 
@@ -29,8 +29,7 @@ _SYSTEMS = ("system", "system_prompt")
 _LIGHTRFT_RULES = ("geo3k_rule", "gsm8k_rule")  # its `label` names a reward, not an answer
 _NAME = r"\{([^\W\d][\w.-]*(?: [\w.-]+)*)\}"  # in a template
 
-# (the prompt's column so far, the table) -> the columns of the prompt and of a reply to learn
-FindReply = Callable[[str, Table], tuple[str, str]]
+FindReply = Callable[["Columns", Table], "Columns"]  # for a run that learns the data's own replies
 
 
 class PromptTemplate:
@@ -57,12 +56,15 @@ class Columns:
     every: list[str]
     prompt: str
     gold: str
-    response: str  # a reply to learn, where the run learns the data's own
     images: str
     system: str
     tools: str
-    alpaca_input: str  # what Alpaca's `instruction` is about
+    history: str  # Alpaca's earlier turns
     lightrft: bool  # the table is in LightRFT's layout, which brings default rewards of its own
+    alpaca_input: str = ""  # what Alpaca's `instruction` is about
+    # Where the run learns the data's own replies:
+    response: str = ""
+    marks: list[str] = field(default_factory=list)  # those that say whether a row is learned
 
 
 def known_names(opts: Options) -> list[str]:
@@ -82,31 +84,29 @@ def find(table: Table, opts: Options, needs_prompt: bool, find_reply: FindReply 
         if key and not _filled([key], sample):
             raise RunError(f"{table.source} has no column {key}. Its columns are: {', '.join(every)}. Set --{flag}.")
 
-    prompt, response = opts.input_key or _prompt_column(sample), ""
-    if find_reply:
-        prompt, response = find_reply(prompt, table)
-    if needs_prompt and not (prompt or opts.prompt_template):
-        raise RunError(
-            f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
-            "Set --input_key, or join several with --prompt_template."
-        )
-
     image_names = [opts.images_key] if opts.images_key else _IMAGES
     images = first_filled(image_names, sample) or named(image_names, every)  # the first rows may all be text
     if opts.images_key and not images:  # launch lines for text often carry --images_key
         notice(f"{table.source} has no column {opts.images_key} (only {', '.join(every)}), so it has no images.")
 
-    return Columns(
+    found = Columns(
         every=every,
-        prompt=prompt,
+        prompt=opts.input_key or _prompt_column(sample),
         gold=label_key or first_filled(_GOLDS, sample),
-        response=response,
         images=images,
         system=named(_SYSTEMS, every),
-        tools=named(["tools"], every),
-        alpaca_input=named(["input"], every) if prompt.lower() == "instruction" else "",
+        tools=_tools_column(table),
+        history=named(["history"], every),
         lightrft=lightrft,
     )
+    if find_reply:
+        found = find_reply(found, table)
+    if needs_prompt and not (found.prompt or opts.prompt_template):
+        raise RunError(
+            f"{table.source} does not make clear which column is the prompt. Its columns are: {', '.join(every)}. "
+            "Set --input_key, or join several with --prompt_template."
+        )
+    return replace(found, alpaca_input=named(["input"], every) if found.prompt.lower() == "instruction" else "")
 
 
 def named(names: Iterable[str], every: list[str]) -> str:
@@ -131,6 +131,14 @@ def _prompt_column(sample: list[dict[str, Any]]) -> str:
     if len(found) > 1:
         return ""
     return _first(found or _filled(_OTHER_PROMPTS, sample))
+
+
+def _tools_column(table: Table) -> str:
+    """OpenAI's older name counts only for schemas, since data about code has `functions` of its own."""
+    schemas = (tool for row in table.sample for tool in messages.tool_schemas(cells.get(row, "functions")))
+    if not _filled(["tools"], table.sample) and any("parameters" in tool["function"] for tool in schemas):
+        return named(["functions"], table.columns)
+    return named(["tools"], table.columns)
 
 
 def _filled(keys: Iterable[str], sample: list[dict[str, Any]]) -> list[str]:

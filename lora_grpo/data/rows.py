@@ -9,16 +9,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lora_grpo import escapes
 from lora_grpo.data import cells, columns, golds, limits, messages
-from lora_grpo.data.chat import IMAGE, Chat, Message
+from lora_grpo.data.chat import IMAGE, Chat
 from lora_grpo.data.columns import Columns, PromptTemplate
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
+from lora_grpo.data.repairs import Message
 from lora_grpo.errors import RunError
 from lora_grpo.records import Prompt, Source
 from lora_grpo.text import read_text
@@ -71,6 +72,7 @@ class RowParser:
         self.opts, self.needs, self.choices = opts, needs, choices
         self._tools, self._system = list(tools), _system_prompt(opts)
         self._template = PromptTemplate(opts.prompt_template)
+        self._kwargs_column = columns.named(["chat_template_kwargs"], found.every)
         _check_texts(opts)
         if opts.prompt_template:
             self._check_template(table.sample)
@@ -103,7 +105,8 @@ class RowParser:
         own_tools = messages.tool_schemas(self.nested(row, self.columns.tools))
         if conversation.is_chat or own_tools:
             limits.check_row([chat, own_tools])  # they may have been text in the row
-            self.chat.check_shows(chat, own_tools)
+        if self._kwargs_column:
+            self._check_template_kwargs(row)
         given = {tool["function"]["name"] for tool in self._tools}
         tools = self._tools + [tool for tool in own_tools if tool["function"].get("name") not in given]
 
@@ -129,7 +132,9 @@ class RowParser:
         column = self.columns.prompt
         if self._template.names:  # a chat that it names keeps its earlier turns
             column = next((name for name in self._template.names if messages.is_chat(cells.get(row, name))), "")
-        conversation = messages.read(self.nested(row, column))
+        conversation = self.read(self.nested(row, column))
+        if earlier := self._history(row, conversation):
+            conversation = replace(earlier, messages=earlier.messages + conversation.messages, is_chat=False)
         chat, ending = conversation.messages, list[Message]()
         while chat and chat[-1]["role"] == "assistant":
             ending.insert(0, chat.pop())
@@ -146,6 +151,13 @@ class RowParser:
             last["content"] = self.choices.added_to(last["content"], row)
         return conversation, ending
 
+    def read(self, value: Any) -> messages.Conversation:
+        """A cell's chat, for this run's template."""
+        conversation = messages.read(value)
+        if conversation.is_chat and self.chat.wraps_results:
+            conversation.messages = messages.unwrapped(conversation.messages)
+        return conversation
+
     def nested(self, row: Row, column: str) -> Any:
         """A cell that may hold objects, without the nulls that Parquet pads them with."""
         value = cells.get(row, column)
@@ -158,6 +170,22 @@ class RowParser:
             asked = [message["content"] for message in chat if message["role"] != "assistant"]
             return asked[-1].replace("\u00a0", " ")
         return ""
+
+    def _history(self, row: Row, conversation: messages.Conversation) -> messages.Conversation | None:
+        """The turns before a question that is plain text, unless --prompt_template shows their column itself."""
+        column = self.columns.history
+        if not column or conversation.is_chat or columns.named([column], self._template.names):
+            return None
+        earlier = messages.history(self.nested(row, column))
+        return earlier if earlier.messages else None
+
+    def _check_template_kwargs(self, row: Row) -> None:
+        """TRL lets each row set the template's variables. Here the run sets them for all."""
+        own = cells.without_nulls(cells.parsed(row.get(self._kwargs_column)))
+        if isinstance(own, dict) and not own.items() <= self.chat.kwargs.items():
+            raise ValueError(
+                f"its {self._kwargs_column} are not the run's: give --chat_template_kwargs '{cells.as_text(own)}'"
+            )
 
     def _filled_template(self, row: Row, in_place: dict[str, str]) -> str:
         """--prompt_template with the row's cells, or the texts `in_place` of some. Empty if all of them are."""
@@ -193,7 +221,9 @@ class RowParser:
 
     def _used_columns(self, row: Row) -> list[str]:
         found = self.columns
-        used = [*self.asked_columns, found.gold, found.response, found.images]
+        used = [*self.asked_columns, found.gold, found.response, *found.marks, found.images]
+        if messages.history(cells.get(row, found.history)).messages:
+            used.append(found.history)
         if not self._system:
             used.append(found.system)
         if messages.tool_schemas(cells.get(row, found.tools)):

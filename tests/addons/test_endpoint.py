@@ -6,10 +6,12 @@ An agent here is a test's inner function. It runs in the host, and an assertion 
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
+import pydantic
 import pytest
 from clients import TOOLS
 from test_turns import hermes, tokenizer_of
@@ -185,6 +187,97 @@ def test_responses_stream_and_go_on_from_an_id(play):
     assert len(reply.chats) == 1 and "<tool_response>\n3\n" in reply.chats[0] and reply.finished  # at its own limit
 
 
+ADA = '{"name": "Ada", "age": 36}'
+
+
+def test_a_schema_is_shown_once_and_the_reply_parses(play):
+    def agent(ask):
+        person = pydantic.create_model("Person", name=(str, ...), age=(int, ...))
+        chat = [{"role": "developer", "content": "Extract."}, *QUESTION]
+        first = ask.client.chat.completions.parse(model="m", messages=chat, response_format=person).choices[0].message
+        with pytest.raises(pydantic.ValidationError):  # nothing constrains the model
+            ask.client.chat.completions.parse(model="m", messages=[*chat, first, ON], response_format=person)
+        other = ask.client.responses.parse(model="m", input="Q.", text_format=person).output_parsed
+        assert first.parsed == other == person(name="Ada", age=36)
+
+    reply = play(agent, [f"<think>Hm.</think>{ADA}{END}", f"No.{END}", ADA + END], "qwen3")
+    assert reply.trained == [f"<think>Hm.</think>{ADA}{END}No.{END}", ADA + END]
+    assert [chat.count('"required": ["name", "age"]') for chat in reply.chats] == [1, 1]
+
+
+@pytest.mark.parametrize("family", ["gptoss", "qwen3_5_nothink"])
+def test_the_typed_requests_of_other_clients_are_answered_and_all_of_each_is_read(play, family):
+    """They were recorded from the clients that the file names."""
+    lines = Path(__file__).with_name("typed_requests.jsonl").read_text().splitlines()
+    requests = [json.loads(line) for line in lines]
+
+    def agent(ask):
+        for request in requests:
+            answer = ask.client.post(request["path"], body=request["body"], cast_to=object)
+            assert json.dumps(ADA) in json.dumps(answer)
+
+    turn = f"<|channel|>final<|message|>{ADA}<|return|>" if family == "gptoss" else ADA + END
+    reply = play(agent, [turn] * len(requests), family)
+    for request, chat in zip(requests, reply.chats, strict=True):
+        assert "Ada is 36." in chat and '"type": "integer"' in chat, request["client"]
+        assert ("Extract." in chat) == ("Extract." in str(request)), request["client"]
+
+
+@pytest.mark.parametrize(("family", "paths"), [("gptoss", 2), ("qwen3_5_nothink", 2), ("qwen2_5", 1)])
+def test_the_model_reads_every_system_message(play, family, paths):
+    def agent(ask):
+        chat = [{"role": "system", "content": "Rule 1."}, {"role": "developer", "content": "Rule 2."}, *QUESTION]
+        ask([*chat, ask(chat).choices[0].message, {"role": "system", "content": "Rule 3."}, ON])
+
+    chats = play(agent, ["1<|return|>" if family == "gptoss" else f"1{END}"] * 2, family).chats
+    assert len(chats) == paths and [chats[-1].count(f"Rule {number}.") for number in (1, 2, 3)] == [1, 1, 1]
+
+
+def test_fields_that_do_no_harm_are_taken(play):
+    def agent(ask):
+        more = {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": False}}
+        parts = [{"type": "text", "text": "What is 1"}, {"type": "text", "text": "2 apples?"}]
+        first = ask([{"role": "user", "content": parts}], logprobs=True, extra_body=more)
+        with ask.client.chat.completions.stream(model="m", messages=QUESTION, logprobs=True) as stream:
+            second = stream.get_final_completion()
+        for choice in (first.choices[0], second.choices[0]):
+            assert [(one.token, one.logprob) for one in choice.logprobs.content] == [("7", -1), (END, -1)]
+        more = {"prompt_cache_options": {"mode": "implicit"}}
+        usage = ask.client.responses.create(model="m", input="Q.", background=False, extra_body=more).usage
+        assert (
+            usage.input_tokens_details.cache_write_tokens == first.usage.prompt_tokens_details.cache_write_tokens == 0
+        )
+        assert ask.client.models.retrieve("org/m").id == "org/m"
+        return json.dumps(first.prompt_token_ids + first.choices[0].token_ids)
+
+    reply = play(agent, [f"7{END}"] * 3, "qwen3", chat_template_kwargs='{"enable_thinking": false, "x": 1}')
+    assert reply.tokenizer.decode(json.loads(reply.text)) == reply.chats[0] and "1\n2 apples?" in reply.chats[0]
+
+
+def test_only_a_call_of_an_allowed_tool_is_a_call(play):
+    def agent(ask):
+        other = {"type": "function", "function": {"name": "other"}}
+        for tool, is_call in ((TOOLS[0], True), (other, False)):
+            choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool]}}
+            assert bool(ask(tools=[other, *TOOLS], tool_choice=choice).choices[0].message.tool_calls) == is_call
+        tools = [{"type": "function", "name": name} for name in ("other", "add")]
+        choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
+        assert (
+            ask.client.responses.create(model="m", input="Q.", tools=tools, tool_choice=choice).output[0].name == "add"
+        )
+
+    play(agent, [CALL + END, CALL + END, CALL.partition('add"')[2] + END])
+
+
+def test_an_agent_without_a_reply_is_told_what_was_refused_or_that_it_may_have_a_cache(play):
+    def swallows(ask):
+        with suppress(openai.BadRequestError):
+            ask(n=2)
+
+    assert "the endpoint refused its request: n is not supported" in play(swallows, [], fails=True).failure
+    assert "from a cache" in play(lambda ask: "7", [], fails=True).failure
+
+
 def test_calls_side_by_side_are_served_one_after_another(play):
     def agent(ask):
         with ThreadPoolExecutor(3) as pool:
@@ -246,8 +339,9 @@ def test_a_chat_that_no_longer_fits_is_cut_off_and_has_not_failed(play, flags, a
 
 def test_a_first_call_that_is_too_long_fails_the_episode(play):
     def agent(ask):
-        with pytest.raises(openai.BadRequestError):
+        with pytest.raises(openai.BadRequestError) as raised:
             ask()
+        assert raised.value.body["message"].startswith("prompt is too long")  # by which clients know it
 
     assert "--prompt_max_len" in play(agent, [], fails=True, prompt_max_len=20).failure
 
@@ -264,9 +358,11 @@ def test_bad_requests_get_errors_in_openais_shape_and_the_episode_goes_on(play):
 
         refused(401, "API key", client=ask.client.with_options(api_key="other"))
         refused(413, "32 MB", messages=[{"role": "user", "content": "x" * 2**25}])
-        refused(400, "never constrained", response_format={"type": "json_object"})
+        refused(400, "response_format must be", response_format={"type": "grammar"})
+        refused(400, "not encoded as its headers say", extra_headers={"Content-Encoding": "gzip"})
+        refused(400, "the run's own", extra_body={"chat_template_kwargs": {"enable_thinking": False}})
         refused(400, "n is not supported", n=2)
-        refused(400, "logprobs", logprobs=True)
+        refused(400, "top_logprobs", logprobs=True, top_logprobs=2)
         refused(400, "guided_json", extra_body={"guided_json": {}})
         refused(400, "limit of 64", extra_body={"metadata": json.loads("[" * 70 + "]" * 70)})
         refused(400, "messages must be", messages=[])

@@ -1,5 +1,6 @@
 """The supervised warm-up: which tokens it learns, its gradient, and the way from it to RL and back."""
 
+import json
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -137,6 +138,188 @@ def test_a_turn_goes_on_from_the_prompt_and_ends_where_sampling_would(family, re
     ends = {"glm5": ("<|user|>", ""), "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "")}
     monkeypatch.setattr("test_turns.TOKENS", ends)
     assert learned(family, [{"question": "q", "response": reply}], **flags) == [turn]
+
+
+# Chats as other trainers store them
+
+PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+TIDE = {"name": "tide", "description": "Look up by port.", "parameters": PORT}
+BREST = '{"name": "tide", "arguments": {"port": "Brest"}}'
+HERMES = f"<tool_call>\n{BREST}\n</tool_call>"
+
+
+def shared(*turns):
+    return [{"from": role, "value": text} for role, text in turns]
+
+
+def roles(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def whole_text(family, row, **flags):
+    tokenizer, (group,) = groups_of(family, [row], **flags)
+    return tokenizer.decode(group.prompt.ids + group.replies[0].ids)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        *(said("No.", **{name: "7 x 13"}) for name in ("reasoning_content", "reasoning", "thinking")),
+        said([{"type": "thinking", "thinking": "7 x 13"}, {"type": "text", "text": "No."}]),
+        said([{"type": "reasoning", "value": "7 x 13"}, {"type": "text", "value": "No."}]),
+        said("<think>\n7 x 13\n</think>\n\nNo."),
+    ],
+)
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [
+        ("qwen3", "<think>\n7 x 13\n</think>\n\nNo.<|im_end|>"),
+        ("qwen2_5", "<think>\n7 x 13\n</think>\n\nNo.<|im_end|>"),
+        ("olmo3_think", "7 x 13\n</think>\n\nNo.<|im_end|>"),
+        ("gemma4", "<|channel>thought\n7 x 13\n<channel|>No.<turn|>"),
+        ("mistral_medium_3_5", "[THINK]7 x 13[/THINK]No.</s>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>7 x 13<|end|><|start|>assistant<|channel|>final<|message|>No.<|return|>",
+        ),
+    ],
+)
+def test_thinking_is_learned_under_any_name_in_the_familys_markup(turn, family, wanted):
+    assert [text.lstrip() for text in learned(family, [{"messages": [user("Is 91 prime?"), turn]}])] == [wanted]
+
+
+def test_a_thought_is_refused_where_the_prompt_turns_thinking_off():
+    with pytest.raises(RunError, match="turn thinking off"):
+        learned("qwen3_5_nothink", [{"messages": [user("q"), said("a", reasoning="Hm")]}])
+
+
+@pytest.mark.parametrize(
+    "mark", ["weight", "loss", "train", "training", "trainable", "loss_weight", "loss_mask", "step_loss_mask"]
+)
+def test_a_turn_or_a_row_that_is_marked_is_not_learned(mark, capsys):
+    def chat(no, yes):
+        return [user("7 x 8?") | {mark: no}, said("54", **{mark: no}), user("No."), said("56", **{mark: yes})]
+
+    rows = [{"messages": chat(False, True)}, {"messages": chat(0, 1.0)}, {"messages": chat("false", None)}]
+    rows += [{"messages": chat(0, 0)}, {"messages": chat(1, 1), mark: 0}]
+    assert learned("qwen2_5", rows) == ["56<|im_end|>"] * 3
+    printed = capsys.readouterr().out
+    assert "dropped 1 whose every reply is marked" in printed and f"dropped 1 whose {mark} says" in printed
+
+
+def test_ktos_bad_examples_are_left_out_and_counted(capsys):
+    def rows(name, reply, no=False, yes=True):
+        return [{"prompt": "7 x 8?", reply: "54", name: no}, {"prompt": "6 x 8?", reply: "48", name: yes}]
+
+    for data in (rows("label", "completion"), rows("label", "completion", 0, 1), rows("kto_tag", "output", "false")):
+        assert learned("qwen2_5", data) == ["48<|im_end|>"]
+        assert "dropped 1 whose" in capsys.readouterr().out
+    assert len(learned("qwen2_5", rows("label", "response", 0, 1))) == 2  # a class
+    assert len(learned("qwen2_5", rows("label", "response"), label_key="label")) == 2
+
+
+LOOKS = ("gpt", "Let me look.")
+PEOPLE = '[{"name": "Ann", "role": "cook"}]'
+SHOT = [user("One?"), said("example"), user("Again.")]
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        (
+            {
+                "conversations": shared(
+                    ("human", "q"), LOOKS, ("function_call", BREST), ("observation", "4"), ("gpt", "4.")
+                )
+            },
+            [f"Let me look.\n{HERMES}", "4."],
+        ),
+        (
+            {
+                "messages": roles(
+                    ("user", "q"), *[("tool_call", BREST)] * 2, *[("tool_response", "4")] * 2, ("gpt", "4.")
+                )
+            },
+            [f"{HERMES}\n{HERMES}", "4."],
+        ),
+        ({"messages": [user("q"), said([{"type": "tool_call", "value": BREST}])]}, [HERMES]),
+        (
+            {"messages": [user([{"type": "text", "value": "q"}]), said([{"type": "text", "value": "Hello."}])]},
+            ["Hello."],
+        ),
+        ({"messages": [user("q"), said(None, refusal="No.", id="7", finish_reason="stop", toxic=False)]}, ["No."]),
+        ({"conversation": [{"human": "q", "assistant": "a"}, {"human": "r", "assistant": "b"}]}, ["a", "b"]),
+        (
+            {"instruction": "Its capital?", "output": "Lima.", "history": [["Cusco?", "In Peru."]]},
+            ["In Peru.", "Lima."],
+        ),
+        ({"question": "q", "response": "r", "history": "A cough."}, ["r"]),
+        ({"instruction": "List them.", "output": "[]"}, ["[]"]),
+        ({"instruction": "List them.", "output": PEOPLE}, [PEOPLE]),
+        ({"instruction": PEOPLE, "output": [{"from": "A", "value": 3}]}, ['[{"from": "A", "value": 3}]']),
+        ({"prompt": "q", "completion": [user("q"), said("c")]}, ["c"]),
+        ({"conversations": shared(("human", "q")), "response": {"from": "gpt", "value": "c"}}, ["c"]),
+    ],
+)
+def test_a_peers_layout_is_learned_as_it_was_meant(row, turns):
+    assert learned("qwen2_5", [row]) == [f"{turn}<|im_end|>" for turn in turns]
+
+
+def test_what_a_layout_shows_the_model_stands_there_once():
+    def plain(chat, tools=None):
+        return tokenizer_of("qwen2_5")[0].apply_chat_template(chat, tools, tokenize=False).rstrip()
+
+    older = {"messages": [user("q"), said(None, function_call=json.loads(BREST))], "functions": [TIDE]}
+    assert whole_text("qwen2_5", older) == plain([user("q"), said(HERMES)], [{"type": "function", "function": TIDE}])
+    earlier = {"instruction": "r", "output": "b", "history": [["q", "a"]], "system": "S"}
+    assert whole_text("qwen2_5", earlier) == plain(
+        [*roles(("system", "S")), user("q"), said("a"), user("r"), said("b")]
+    )
+
+    wrapped = "<tool_response>\n4\n</tool_response>\n<tool_response>\n5\n</tool_response>"
+    hermes = {"conversations": shared(("human", "q"), ("gpt", HERMES), ("tool", wrapped), ("gpt", "4."))}
+    results = roles(("tool", "4"), ("tool", "5"))
+    assert whole_text("qwen2_5", hermes) == plain([user("q"), said(HERMES), *results, said("4.")])
+    assert wrapped in whole_text("smollm2", hermes)  # whose template writes no tags
+
+
+def test_a_model_that_calls_one_tool_a_turn_learns_several_calls_in_turn():
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "gf"]
+    row = {"messages": [user("q"), said("", tool_calls=calls), *results, said("4.")]}
+    wanted = [f'{{"name": "{name}", "parameters": {{}}}}<|eot_id|>' for name in "fg"]
+    assert learned("llama3_1", [row]) == [*wanted, "4.<|eot_id|>"]
+    assert whole_text("llama3_1", row).index("of f") < whole_text("llama3_1", row).index("of g")
+    with pytest.raises(RunError, match=r"row 1: .* no place for words beside a call \(message 2\)"):
+        learned("llama3_1", [{"conversations": shared(("human", "q"), LOOKS, ("function_call", BREST))}])
+
+
+@pytest.mark.parametrize("column", ["completion", "response"])
+def test_one_prefilled_row_is_a_bad_row_and_changes_no_other(column):
+    rows = [{"prompt": chat, column: [said("real")]} for chat in (SHOT, SHOT, [user("Go on."), said("The sky")])]
+    with pytest.raises(RunError, match=f"row 3: its prompt ends in a turn of the assistant, which {column}"):
+        learned("qwen2_5", rows)
+    assert learned("qwen2_5", rows, skip_bad_rows=True) == ["real<|im_end|>"] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"messages": [user("q"), said("a", train_detail=[{"begin_offset": 0}])]}, "unknown field train_detail"),
+        ({"messages": [user("q"), said("a", keep=False)]}, "unknown field keep"),
+        ({"messages": [user("q") | {"tools": [TIDE]}, said("a")]}, "unknown field tools"),
+        ({"messages": [user("q"), said("a", loss_weight=0.5)]}, "loss_weight is 0.5"),
+        ({"messages": [user("q"), said([{"text": "a", "train": False}, {"text": "b"}])]}, "only some parts"),
+        ({"messages": [user("q"), said("a"), {"role": "tool_call", "content": BREST, "loss": False}]}, "only a part"),
+        ({"question": "q", "response": "a", "loss_mask": [0, 1]}, r"loss_mask is \[0, 1\]"),
+        ({"question": "q", "response": "a", "videos": ["v.mp4"]}, "column videos"),
+        ({"question": "q", "response": "a", "reasoning": "Hm"}, "column reasoning .*--response_key"),
+        ({"question": "q", "response": "a", "chat_template_kwargs": {"x": 1}}, "--chat_template_kwargs '{\"x\": 1}'"),
+    ],
+)
+def test_a_field_that_is_not_honoured_is_a_stop_that_names_it(row, named):
+    with pytest.raises(RunError, match=named):
+        learned("qwen2_5", [row])
 
 
 def test_a_reply_that_spells_the_end_token_stays_text():

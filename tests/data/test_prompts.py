@@ -101,6 +101,12 @@ LAYOUTS = {
         "5",
     ),
     "capital roles": ({"messages": [turn("User", "9 + 4?"), turn("Assistant", "13")], "answer": "13"}, "9 + 4?", "13"),
+    "text parts": (
+        {"prompt": [turn("user", [{"text": text} for text in ("Is 1", "2 ", "apples?")], loss=0.5)], "answer": 1},
+        "Is 1\n2 apples?",
+        "1",
+    ),
+    "other functions": ({"question": "Q", "functions": [{"name": "f", "body": "pass"}], "answer": 1}, "Q", "1"),
     "other tools": ({"question": "Q", "tools": ["saw"], "answer": 1}, "Q", "1"),
 }
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from lora_grpo import event_loop
 from lora_grpo.addons.agents import openai_api
@@ -35,8 +36,8 @@ class _Caller:
 class Endpoint:
     """Making it starts it; leave it with `close`."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, model: str, template_kwargs: Body) -> None:
+        self._model, self._template_kwargs = model, template_kwargs
         self._callers: dict[str, _Caller] = {}  # by key
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         event_loop.allow_sockets(_SOCKETS)
@@ -64,20 +65,23 @@ class Endpoint:
         return runner
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
+        caller = self._callers.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         try:
-            response = await self._respond(request)
+            if not caller:
+                raise _wrong_key()
+            response = await self._respond(request, caller)
         except ApiError as error:
+            if caller and not caller.episode.refusal:  # for the run to tell, since the agent may swallow it
+                caller.episode.refusal = error
             response = web.json_response(error.body, status=error.status)
         response.force_close()  # agents seldom close their clients, whose sockets would pile up
         return response
 
-    async def _respond(self, request: web.BaseRequest) -> web.Response:
-        caller = self._callers.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        if not caller:
-            raise _wrong_key()
+    async def _respond(self, request: web.BaseRequest, caller: _Caller) -> web.Response:
         if (request.method, request.path) == ("GET", _MODELS):
-            model = {"id": self._model, "object": "model", "created": 0, "owned_by": "lora-grpo"}
-            return web.json_response({"object": "list", "data": [model]})
+            return web.json_response({"object": "list", "data": [openai_api.model(self._model)]})
+        if request.method == "GET" and request.path.startswith(f"{_MODELS}/"):  # a request may name any model
+            return web.json_response(openai_api.model(request.path.removeprefix(f"{_MODELS}/")))
         if request.method != "POST" or request.path not in (_CHAT, _RESPONSES):
             raise ApiError(f"there is only POST {_CHAT}, POST {_RESPONSES} and GET {_MODELS}", status=404)
 
@@ -86,16 +90,20 @@ class Endpoint:
             body = {"model": self._model} | await _body(request)
             if not is_chat:
                 history = openai_api.read_history(body, caller.responses)
-            chat_request = openai_api.read_request(body if is_chat else openai_api.as_chat(body, history))
+            chat_request = openai_api.read_request(
+                body if is_chat else openai_api.as_chat(body, history), self._template_kwargs
+            )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ApiError(f"the request is not in OpenAI's shape: {error!r:.200}") from error
         is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
         answer = await _answer(caller.episode, chat_request, is_retry)
-        if not is_chat:
-            caller.responses[openai_api.response_id(answer)] = [*history, openai_api.as_message(answer)]
-        if body.get("stream"):
-            return _stream(openai_api.chunks(answer, body) if is_chat else openai_api.events(answer, body))
-        return web.json_response(openai_api.completion(answer, body) if is_chat else openai_api.response(answer, body))
+        wants_tokens = body.get("logprobs") or body.get("return_token_ids")
+        if is_chat:
+            whole = openai_api.completion(answer, body, caller.episode.tree.tokens(answer) if wants_tokens else None)
+            return _stream(openai_api.chunks(whole, body)) if body.get("stream") else web.json_response(whole)
+        caller.responses[openai_api.response_id(answer)] = [*history, openai_api.as_message(answer)]
+        whole = openai_api.response(answer, body)
+        return _stream(openai_api.events(whole)) if body.get("stream") else web.json_response(whole)
 
 
 async def _answer(episode: Episode, request: ChatRequest, is_retry: bool) -> Answer:
@@ -120,6 +128,8 @@ async def _body(request: web.BaseRequest) -> Body:
         body = json.loads(await request.clone(client_max_size=_MOST_BYTES).read())
     except web.HTTPRequestEntityTooLarge as error:
         raise ApiError(f"the request is larger than the limit of {_MOST_BYTES // 2**20} MB", status=413) from error
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise ApiError("the request's body is not encoded as its headers say") from error
     try:
         limits.check_row(body)
     except ValueError as error:

@@ -159,7 +159,8 @@ class Episode:
             if not queued.listeners:
                 raise ValueError("the client has hung up")
             if self._turns == self._max_turns:
-                raise ContextOverflow(f"an episode may call the model {self._max_turns} times (--max_turns)")
+                limit = f"an episode may call the model {self._max_turns} times (--max_turns)"
+                raise ContextOverflow(limit, is_too_long=False)
             queued.node, turn = self.tree.begin(queued.request)
         except Exception as error:  # chat templates and image decoders raise their own kinds
             self.refusal = error

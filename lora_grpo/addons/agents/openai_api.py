@@ -2,6 +2,9 @@
 
 A request for a response is first rewritten as one for a chat completion, so there is one reader. A reply is sampled
 whole before any of it is sent, so a stream has the events that clients expect, and one of them holds all of the text.
+
+A `response_format` is shown to the model in the system message, and sampling is never constrained. A grammar would
+make every reply parse, so the log-probs would not be the policy's, and it would have nothing to learn.
 """
 
 import json
@@ -9,24 +12,22 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lora_grpo.addons.agents.tree import Answer, ChatRequest
+from lora_grpo.addons.agents.tree import Answer, ChatRequest, Tokens
 from lora_grpo.data import messages as chats
 from lora_grpo.data.chat import IMAGE
 from lora_grpo.data.tool_calls import Message, Schema
 
 Body = dict[str, Any]
 
-_READ = "messages tools tool_choice parallel_tool_calls stop max_tokens max_completion_tokens stream stream_options"
+_READ = """messages tools tool_choice parallel_tool_calls stop max_tokens max_completion_tokens stream stream_options
+    response_format logprobs return_token_ids chat_template_kwargs"""
 # The run's own sampling holds, and the others do not bear on a reply.
 _IGNORED = """model temperature top_p top_k min_p seed reasoning_effort verbosity user safety_identifier metadata store
-    service_tier prompt_cache_key prompt_cache_retention prediction"""
-_ONLY = {"n": 1, "logprobs": False, "top_logprobs": 0, "logit_bias": {}, "modalities": ["text"]}
-_ONLY |= {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "response_format": {"type": "text"}}
-_ADVICE = {
-    "n": "Make several calls instead.",
-    "response_format": "Sampling is never constrained, so ask for the format in the prompt.",
-    "chat_template_kwargs": "Give the run --chat_template_kwargs instead.",
-}
+    service_tier prompt_cache_key prompt_cache_retention prompt_cache_options prediction"""
+_ONLY = {"n": 1, "top_logprobs": 0, "logit_bias": {}, "modalities": ["text"], "background": False}
+_ONLY |= {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+_ADVICE = {"n": "Make several calls instead.", "top_logprobs": "`logprobs` gives those of the sampled tokens."}
+_NO_CACHE = {"cached_tokens": 0, "cache_write_tokens": 0}  # nothing is billed, but some clients require the counts
 _MOST_STOPS, _LONGEST_STOP = 16, 128
 
 
@@ -54,48 +55,66 @@ def as_message(answer: Answer) -> Message:
     return message
 
 
-def read_request(body: Body) -> ChatRequest:
+def read_request(body: Body, template_kwargs: Body) -> ChatRequest:
     """`body` has no nulls at its top. A field that would change the reply, and is not honoured, is an error."""
     for name, value in body.items():
         if name not in (*_READ.split(), *_IGNORED.split()) and value != _ONLY.get(name):
             raise ApiError(f"{name} is not supported. {_ADVICE.get(name, '')}".strip(), name, "unsupported_parameter")
+    if not body.get("chat_template_kwargs", {}).items() <= template_kwargs.items():
+        message = f"chat_template_kwargs must be the run's own, {json.dumps(template_kwargs)} (--chat_template_kwargs)"
+        raise ApiError(message, "chat_template_kwargs", "unsupported_parameter")
     messages, images = _messages(body.get("messages"))
     tools = [_tool(tool) for tool in body.get("tools", ())]
-    choice = body.get("tool_choice", "auto")
+    choice, allowed = _tool_choice(body.get("tool_choice", "auto"), tools)
     limit = body.get("max_completion_tokens", body.get("max_tokens"))
     if limit is not None and not (type(limit) is int and limit > 0):
         raise ApiError("the limit on tokens must be a whole number above 0", "max_tokens")
     return ChatRequest(
-        messages=messages,
+        messages=_with_format(messages, body.get("response_format", {"type": "text"})),
         images=images,
         tools=tools,
         may_call=bool(tools) and choice != "none",
         must_call=_must_call(choice, tools),
+        allowed_tools=allowed,
         only_one_call=body.get("parallel_tool_calls") is False,
         stop=_stop_texts(body.get("stop", [])),
         max_tokens=limit,
     )
 
 
-def completion(answer: Answer, body: Body) -> Body:
+def completion(answer: Answer, body: Body, tokens: Tokens | None) -> Body:
+    """`tokens` are needed if the request asks for log-probs, or for ids as vLLM gives them."""
     choice = {"index": 0, "message": as_message(answer), "finish_reason": _finish_reason(answer), "logprobs": None}
-    return _head(answer, body, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
+    whole = {"id": f"chatcmpl-{answer.number}", "object": "chat.completion", "created": int(time.time())}
+    if tokens and body.get("logprobs"):
+        pairs = zip(tokens.texts, tokens.logprobs, strict=True)
+        content = [{"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []} for text, logprob in pairs]
+        choice["logprobs"] = {"content": content}
+    if tokens and body.get("return_token_ids"):
+        whole["prompt_token_ids"], choice["token_ids"] = tokens.prompt_ids, tokens.ids
+    return whole | {"model": body.get("model"), "choices": [choice], "usage": _usage(answer)}
 
 
-def chunks(answer: Answer, body: Body) -> Iterator[str]:
+def chunks(whole: Body, body: Body) -> Iterator[str]:
     """The events of a streamed completion."""
-    head, delta = _head(answer, body, "chat.completion.chunk"), as_message(answer)
+    head, choice = whole | {"object": "chat.completion.chunk", "usage": None}, dict(whole["choices"][0])
+    delta = choice.pop("message")
     for index, call in enumerate(delta.get("tool_calls", ())):
         call["index"] = index
     events: list[Body] = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(answer)}]},
-        {"choices": [], "usage": _usage(answer)},
+        {"choices": [{"index": 0, "delta": {"role": delta.pop("role")}, "finish_reason": None}]},
+        {"choices": [choice | {"delta": delta, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        {"choices": [], "usage": whole["usage"]},
     ]
     wants_usage = isinstance(options := body.get("stream_options"), dict) and options.get("include_usage")
     for event in events if wants_usage else events[:-1]:
         yield f"data: {json.dumps(head | event)}\n\n"
     yield "data: [DONE]\n\n"
+
+
+def model(name: str) -> Body:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "lora-grpo"}
 
 
 def as_sent(messages: Sequence[Message], images: Sequence[str]) -> list[Message]:
@@ -141,6 +160,24 @@ def _messages(sent: Any) -> tuple[list[Message], list[str]]:
     return chat.messages, images
 
 
+def _with_format(messages: list[Message], wanted: Body) -> list[Message]:
+    """The format stands at the head of the chat, so that a later request with the same one extends this path."""
+    if wanted["type"] == "text":
+        return messages
+    if wanted["type"] not in ("json_object", "json_schema"):
+        raise ApiError("response_format must be of the type text, json_object or json_schema", "response_format")
+    text = "Give your final answer as JSON, with no other text."
+    if wanted["type"] == "json_schema":
+        about = wanted["json_schema"]
+        text += f" It must fit this schema:\n{json.dumps(about.get('schema') or {}, ensure_ascii=False)}"
+        if about.get("description"):
+            text += f"\n{about['description']}"
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
 def _tool(tool: Body) -> Schema:
     if tool.get("type") != "function":
         raise ApiError(f"a tool of the type {tool.get('type')} is not supported, only function", "tools")
@@ -150,6 +187,19 @@ def _tool(tool: Body) -> Schema:
         raise ApiError("a tool needs a name, and a JSON schema as its parameters", "tools")
     shown = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
     return {"type": "function", "function": shown}
+
+
+def _tool_choice(choice: Any, tools: Sequence[Schema]) -> tuple[Any, list[str] | None]:
+    """`allowed_tools` as a plain choice, and the names that it allows. The model is still shown all tools."""
+    if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+        return choice, None
+    allowed = choice.get("allowed_tools", choice)  # the Responses API nests one level less
+    names = [tool.get("function", tool)["name"] for tool in allowed["tools"]]
+    if not set(names) <= {tool["function"]["name"] for tool in tools}:
+        raise ApiError("allowed_tools must be among the request's tools", "tool_choice")
+    if allowed["mode"] == "required" and len(names) == 1:
+        return {"function": {"name": names[0]}}, names
+    return allowed["mode"], names
 
 
 def _must_call(choice: Any, tools: Sequence[Schema]) -> str | None:
@@ -172,10 +222,6 @@ def _stop_texts(stop: Any) -> tuple[str, ...]:
     return tuple(filter(None, texts))
 
 
-def _head(answer: Answer, body: Body, kind: str) -> Body:
-    return {"id": f"chatcmpl-{answer.number}", "object": kind, "created": int(time.time()), "model": body.get("model")}
-
-
 def _finish_reason(answer: Answer) -> str:
     if answer.is_cut_off:
         return "length"
@@ -184,7 +230,8 @@ def _finish_reason(answer: Answer) -> str:
 
 def _usage(answer: Answer) -> Body:
     read, written = answer.prompt_tokens, answer.completion_tokens
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return counts | {"prompt_tokens_details": _NO_CACHE}
 
 
 # Responses, in terms of Chat Completions
@@ -220,13 +267,13 @@ def as_chat(body: Body, messages: list[Message]) -> Body:
     """The same request for Chat Completions, given its history."""
     chat = {name: value for name, value in body.items() if name not in (*_TRANSLATED, *_NOT_TRANSLATED)}
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-    choice = body.get("tool_choice", "auto")
+    choice, wanted = body.get("tool_choice", "auto"), body.get("text", {}).get("format") or {"type": "text"}
     return chat | {
         "messages": [*system, *messages],
         "tools": [{"type": tool.get("type"), "function": tool} for tool in body.get("tools", ())],
-        "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
+        "tool_choice": choice | {"function": choice} if isinstance(choice, dict) else choice,
         "max_tokens": body.get("max_output_tokens"),
-        "response_format": body.get("text", {}).get("format") or {"type": "text"},
+        "response_format": {"type": wanted["type"], "json_schema": wanted},
     }
 
 
@@ -245,7 +292,7 @@ def response(answer: Answer, body: Body) -> Body:
         "parallel_tool_calls": body.get("parallel_tool_calls", True),
         "usage": {
             "input_tokens": read,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": _NO_CACHE,
             "output_tokens": written,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": read + written,
@@ -257,9 +304,9 @@ def response_id(answer: Answer) -> str:
     return f"resp_{answer.number}"
 
 
-def events(answer: Answer, body: Body) -> Iterator[str]:
+def events(whole: Body) -> Iterator[str]:
     """The events of a streamed response."""
-    for number, (kind, fields) in enumerate(_events(response(answer, body))):
+    for number, (kind, fields) in enumerate(_events(whole)):
         event = {"type": f"response.{kind}", "sequence_number": number} | fields
         yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 

@@ -29,6 +29,7 @@ class ChatRequest:
     tools: list[Schema] = field(default_factory=list)
     may_call: bool = True
     must_call: str | None = None  # a tool's name, or "" for any
+    allowed_tools: list[str] | None = None  # a turn that calls any other is text
     only_one_call: bool = False
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
@@ -46,11 +47,21 @@ class Answer:
     completion_tokens: int
 
 
-class ContextOverflow(Exception):
-    """A chat cannot go on. Agents know this error by its first words."""
+@dataclass
+class Tokens:
+    """What the policy read for a turn, and what it sampled."""
 
-    def __init__(self, limit: str, is_engines: bool = False) -> None:
-        super().__init__(f"maximum context length exceeded: {limit}")
+    prompt_ids: list[int]
+    ids: list[int]
+    texts: list[str]
+    logprobs: list[float]
+
+
+class ContextOverflow(Exception):
+    """A chat cannot go on. litellm and LangChain know by the first words that a shorter one could."""
+
+    def __init__(self, limit: str, is_engines: bool = False, is_too_long: bool = True) -> None:
+        super().__init__(f"prompt is too long, maximum context length exceeded: {limit}" if is_too_long else limit)
         self.is_engines = is_engines  # no limit of the run was met: the engine gave no token
 
 
@@ -135,6 +146,8 @@ class EpisodeTree:
         parsed, thought = ParsedMessage(whole), ""
         if reply.finished and request.may_call:  # a turn that was cut off holds no call
             parsed = node.template.read(text, stop_token, node.before)
+        if request.allowed_tools is not None and any(call.name not in request.allowed_tools for call in parsed.calls):
+            parsed = ParsedMessage(whole)
         if not request.is_verbatim:
             calls = [call for call in parsed.calls if call.parses]
             thought, content = node.template.apart(whole, parsed.content, node.before)
@@ -142,6 +155,13 @@ class EpisodeTree:
         prompt_tokens = len(node.prompt.ids) + node.end - sampled
         node.answer = Answer(number, parsed, thought, whole, not reply.finished, prompt_tokens, sampled)
         return node.answer
+
+    def tokens(self, answer: Answer) -> Tokens:
+        """Those of an answer that has reached the agent."""
+        node = next(node for node in self.seen if node.answer is answer)
+        reply, sampled = node.reply, slice(node.start + node.forced, node.end)
+        texts = [self._chat.tokenizer.decode([token]) for token in reply.ids[sampled]]
+        return Tokens(node.prompt.ids + reply.ids[: sampled.start], reply.ids[sampled], texts, reply.logprobs[sampled])
 
     def reply(self) -> Reply:
         """The episode: its first path, with the others as its branches, the messages of all, and the last turn."""

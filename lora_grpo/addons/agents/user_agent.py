@@ -47,6 +47,10 @@ _NO_REWARD = (
     "the agent returned no reward, and the rows have no gold answers, so there is nothing to learn from. Return a "
     "number, or give --rewards."
 )
+_NO_REQUEST = (
+    "no request reached the endpoint. It must call `base_url` with `api_key`. If it does, its client may have answered "
+    "from a cache, as dspy's does without `cache=False`."
+)
 
 _keys = itertools.count()
 
@@ -67,7 +71,6 @@ class Roots:
         if key not in self._prompts:
             if not template.may_fit(request.messages, self._most_tokens):
                 raise self._too_long()
-            self._data.chat.check_shows(request.messages, request.tools)
             row = replace(self._row, tools=request.tools, images=self._images(request))
             self._prompts[key] = self._data.with_messages(row, template.guarded(request.messages))
         if len(self._prompts[key].ids) > self._most_tokens:
@@ -114,7 +117,7 @@ class AgentEpisodes:
         try:
             self._handle = self._workers.load(opts.agent, "--agent")
             self._parameters = self._workers.ask(f"--{self._what}", hosted.agent_parameters, self._handle)
-            self.endpoint = Endpoint(base.name)
+            self.endpoint = Endpoint(base.name, self._chat.kwargs)
         except BaseException:
             self._workers.close()
             raise
@@ -181,7 +184,7 @@ class AgentEpisodes:
             is_policys_fault = seen and result.fault.has_raised and (overflowed or not result.fault.is_external)
             (reply.forfeit if is_policys_fault else reply.fail)(str(result), result.traceback)
         elif not seen:
-            why = first_line(episode.refusal) if episode.refusal else "it must call `base_url` with `api_key`"
+            why = f"the endpoint refused its request: {first_line(episode.refusal)}" if episode.refusal else _NO_REQUEST
             reply.fail(f"{self._what} got no reply from the model on {where}: {why}")
         elif isinstance(result, dict):
             reply.rewards |= {f"agent{part}": value for part, value in result.items()}
