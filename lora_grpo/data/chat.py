@@ -54,7 +54,8 @@ class Chat:
         self.kwargs = _template_kwargs(opts.chat_template_kwargs)
         self._own_template = (images.processor if images else tokenizer).chat_template
         self.template = self._own_template  # one text, several by name, or None
-        self._plan = lru_cache(_SHAPES)(partial(repairs.plan, self._written))
+        reads_hermes = not getattr(tokenizer, "response_template", None)
+        self._plan = lru_cache(_SHAPES)(partial(repairs.plan, self._written, reads_hermes))
         if self.verbatim:
             self.template = None
         elif opts.chat_template:
@@ -119,15 +120,15 @@ class Chat:
         """The messages in the form that this template takes, and through it, with no check."""
         if not self.template:
             return self._joined(messages, images)
-        chat = []
-        for message in _with_image_parts(messages, images):
-            parts = [
-                part | {"text": self.as_text(part["text"])} if "text" in part else part for part in message["content"]
-            ]
-            rest = {key: self.as_text(value) for key, value in message.items() if key != "content"}
-            if THOUGHT in rest:
-                rest |= dict.fromkeys(THOUGHT_NAMES, rest[THOUGHT])
-            chat.append(rest | {"content": parts if self.reads_parts else self._flattened(parts)})
+        chat = [{key: self.as_text(value) for key, value in message.items()} for message in messages]
+        for message in chat:
+            message["content"] = message.get("content") or ""
+            if THOUGHT in message:
+                message |= dict.fromkeys(THOUGHT_NAMES, message[THOUGHT])
+        if self.images:  # a mark may be a special token's spelling, so the parts are made from the text without cuts
+            for message, parted in zip(chat, _with_image_parts(messages, images), strict=True):
+                parts = self.as_text(parted["content"])
+                message["content"] = parts if self.reads_parts else self._flattened(parts)
         return self._apply(chat, self.as_text(tools), to_reply)
 
     def _joined(self, messages: Sequence[Message], images: int) -> str:

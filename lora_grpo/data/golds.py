@@ -51,11 +51,11 @@ def read(value: Any, doubt_answer: DoubtAnswer | None = None) -> Gold:
     if re.fullmatch(r"#(N/A|[A-Z]+(/0)?[!?])", text):
         raise ValueError(f"the answer is a spreadsheet's error, {text}")
     # The working before a marked answer is never read. A control character at the answer's start has been stripped.
-    typed = cells.as_text(value)
-    flaw = escapes.lost_backslash(typed[max(0, typed.rfind(answers.marked(text) or text) - 1) :])
+    typed, marked = cells.as_text(value), answers.marked(text)
+    flaw = escapes.lost_backslash(typed[max(0, typed.rfind(marked or text) - 1) :])
     if _PLACEHOLDER.fullmatch(text):
         flaw = rf"{text!r} only stands in for an answer: write \boxed{{{text}}} if it is the answer itself"
-    return Gold(_final(text), flaw=flaw)
+    return Gold(_final(text, marked), flaw=flaw)
 
 
 def _of_several(nested: Any, whole: str) -> Gold:
@@ -67,15 +67,16 @@ def _of_several(nested: Any, whole: str) -> Gold:
         return Gold(whole)
     if not any(isinstance(item, str) for item in listed):  # roots, or a sorted list: half of it is not right
         return Gold(whole, note="A list of numbers is read as one answer, which a reply must give whole.")
-    each = tuple(dict.fromkeys(_final(str(item).strip()) for item in listed if str(item).strip()))
+    texts = filter(None, (str(item).strip() for item in listed))
+    each = tuple(dict.fromkeys(_final(text, answers.marked(text)) for text in texts))
     note = "A list of answers is read as alternatives: a reply that gives any one of them is right."
     flaw = escapes.lost_backslash(" ".join(map(str, listed)))
     return Gold(whole, each, note, flaw) if each else Gold()
 
 
-def _final(text: str) -> str:
-    """The answer that a worked solution ends in; else all of it."""
-    answer = answers.marked(text)
+def _final(text: str, marked: str | None) -> str:
+    """The answer that a worked solution marks or ends in; else all of it."""
+    answer = marked
     if not answer and (statement := _STATEMENT.search(text[-_ENDING:])):
         answer = (answers.extract(f"The {statement[0]}") or "").rstrip(".")
     answer = answer or text

@@ -11,6 +11,7 @@ the thought of a turn to learn is there.
 """
 
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,10 +56,15 @@ def shape_of(messages: Sequence[Message]) -> Shape:
     return tuple(shape)
 
 
-def plan(write: Write, shape: Shape, tools: int, to_reply: bool) -> tuple[Sequence[Repair], str]:
-    """The fewest repairs with which a chat of this shape loses nothing. If none do, what the template cannot hold."""
+def plan(write: Write, reads_hermes: bool, shape: Shape, tools: int, to_reply: bool) -> tuple[Sequence[Repair], str]:
+    """The fewest repairs with which a chat of this shape loses nothing. If none do, what the template cannot hold.
+
+    `reads_hermes` says that an episode would read Hermes' calls, were the template to write none.
+    """
     chat, schemas, wanted = _stand_in(shape, tools)
     possible = [repair for repair in _REPAIRS if repair(chat) != chat]
+    if reads_hermes and tools and _calls_as_text(chat) != chat and not keeps(write, *calling(1)):
+        possible.append(_calls_as_text)
     losses, refusal = [], ""
     for count in range(len(possible) + 1):
         for repairs in itertools.combinations(possible, count):
@@ -84,10 +90,11 @@ def repaired(messages: Sequence[Message], repairs: Sequence[Repair]) -> Sequence
 
 
 def keeps(write: Write, *shape: Outline) -> bool:
-    """Whether the template writes all of a chat of this shape, with no repair."""
+    """Whether the template writes every message of a chat of this shape, with no repair."""
     chat, _, wanted = _stand_in(shape, 0)
+    has_calls = any(one.call_ids for one in shape)  # a tokenizer may have another template for a chat with tools
     try:
-        text = write(chat, (), True)
+        text = write(chat, _stand_in((), has_calls, "tool")[1], True)
     except (TemplateError, TypeError):
         return False
     return all(marker in text for marker in wanted)
@@ -105,12 +112,14 @@ def _is_rule(marker: str, write: Write) -> bool:
     return marker.endswith("aside") and keeps(write, *calling(1, has_words=True))
 
 
-def _stand_in(shape: Shape, tools: int) -> tuple[list[Message], list[dict[str, Any]], dict[str, str]]:
+def _stand_in(
+    shape: Shape, tools: int, stem: str = "zq7x"
+) -> tuple[list[Message], list[dict[str, Any]], dict[str, str]]:
     """A chat of this shape, its tools, and for each marker in them what it stands for."""
     wanted: dict[str, str] = {}
 
     def marker(what: str, ending: str = "x") -> str:
-        text = f"zq7x{len(wanted)}{ending}"
+        text = f"{stem}{len(wanted)}{ending}"
         wanted[text] = what
         return text
 
@@ -210,6 +219,17 @@ def _words_before_call(messages: Sequence[Message]) -> list[Message]:
             message = message | {"content": ""}
         chat.append(message)
     return [*chat, messages[-1]]
+
+
+def _calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """For a template that shows tools and leaves the calls in the text, as SmolLM3's does."""
+    chat = []
+    for message in messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
+        texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        chat.append(rest | {"content": "\n".join(filter(None, texts))})
+    return chat
 
 
 def _joined(messages: Sequence[Message]) -> Message:

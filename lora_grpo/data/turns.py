@@ -175,9 +175,8 @@ class TurnTemplate:
 
         opening, whole = rendered().removesuffix(chat.reply_prefix), rendered(turn)
         if THINK.closes in turn["content"] and THINK.closes not in whole:  # some drop even the last turn's thinking
-            hidden = re.sub(".+", with_cut, THINK.closes)
-            whole = rendered(turn | {"content": turn["content"].replace(THINK.closes, hidden)})
-            whole = whole.replace(hidden, THINK.closes)
+            whole = rendered(turn | {"content": turn["content"].replace(THINK.closes, _ANSWER)})
+            whole = whole.replace(_ANSWER, THINK.closes)
         header = opening  # what is left of the opening once a reply follows it
         if not whole.startswith(opening):
             header = _shared_start(opening, rendered({"role": "assistant", "content": "?"}))
@@ -200,7 +199,7 @@ class TurnTemplate:
     def _with_thought_apart(self, turn: Message) -> Message:
         """A thought that opens the content in some family's markup, as a field for this family's template to write."""
         content = turn["content"].lstrip()
-        for markup in MARKUPS if self._chat.thinking else ():
+        for markup in MARKUPS if self._chat.thinking and THOUGHT not in turn else ():
             stays_text = markup is THINKING or markup is self._chat.thinking is THINK
             if content.startswith(markup.opens) and markup.closes in content and not stays_text:
                 thought = content.removeprefix(markup.opens).partition(markup.closes)[0].strip()

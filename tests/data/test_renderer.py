@@ -22,8 +22,8 @@ from options import Options
 
 FAMILIES = sorted(file.stem for file in TEMPLATES.glob("*.jinja") if "training" not in file.stem)
 # For these, every prompt has a repair.
-HOLD_ALL = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_vl", "llama3_1", "gptoss", "gemma4", "glm4moe"]
-CASES = slow_but([*HOLD_ALL, "gemma3", "mistral_nemo", "smollm3", "deepseek_r1_distill"], FAMILIES)
+HOLD_ALL = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_vl", "llama3_1", "gptoss", "gemma4", "glm4moe", "smollm3"]
+CASES = slow_but([*HOLD_ALL, "gemma3", "mistral_nemo", "deepseek_r1_distill"], FAMILIES)
 WORD = re.compile(r"(?:text|aside|thought|call|schema)\d+w")
 
 

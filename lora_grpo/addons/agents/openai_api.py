@@ -88,7 +88,9 @@ def completion(answer: Answer, body: Body, tokens: Tokens | None) -> Body:
     whole = {"id": f"chatcmpl-{answer.number}", "object": "chat.completion", "created": int(time.time())}
     if tokens and body.get("logprobs"):
         pairs = zip(tokens.texts, tokens.logprobs, strict=True)
-        content = [{"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []} for text, logprob in pairs]
+        content: list[Body] = [
+            {"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []} for text, logprob in pairs
+        ]
         choice["logprobs"] = {"content": content}
     if tokens and body.get("return_token_ids"):
         whole["prompt_token_ids"], choice["token_ids"] = tokens.prompt_ids, tokens.ids
