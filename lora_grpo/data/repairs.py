@@ -7,7 +7,8 @@ repairs that bring out every marker are then made to every chat of that shape. A
 costs next to nothing for each row.
 
 Thinking may be missing: each family has its rule for which earlier thoughts its model reads. `turns.py` sees to it that
-the thought of a turn to learn is there.
+the thought of a turn to learn is there. Of a tool only the name must come out, since a user's template may be brief
+on purpose.
 """
 
 import itertools
@@ -125,9 +126,8 @@ def _stand_in(
 
     schemas = []
     for _ in range(tools):
-        function: dict[str, Any] = {"name": marker("tools"), "description": marker("tools' descriptions")}
-        properties = {marker("tools' parameters"): {"type": "string", "description": "?"}}
-        function["parameters"] = {"type": "object", "properties": properties, "required": list(properties)}
+        parameters = {"type": "object", "properties": {"value": {"type": "string", "description": "?"}}}
+        function = {"name": marker("tools"), "description": "?", "parameters": parameters | {"required": ["value"]}}
         schemas.append({"type": "function", "function": function})
 
     answers = [number for number, one in enumerate(shape, 1) if one.role == "assistant" and not one.call_ids]
