@@ -6,6 +6,7 @@ model wrote them. A chat template may open the thought itself, and then the repl
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,12 @@ class ThinkingMarkup:
     any_opening: str = ""  # of what is no answer
     answer_opening: str = ""
 
-    @property
+    @cached_property
     def before_thought(self) -> str:
         """A pattern for what opens a thought."""
         return self.any_opening or re.escape(self.opens)
 
-    @property
+    @cached_property
     def before_answer(self) -> str:
         """A pattern for what opens the answer after a thought."""
         return self.answer_opening or re.escape(self.closes)
