@@ -20,7 +20,7 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 # They go first, so that the short files even out the workers at the end.
-SLOW_FILES = ("sglang", "check_gpu", "sglang_families", "stopping", "servers", "two_ranks", "episodes", "agent")
+SLOW_FILES = ("sglang", "servers", "sglang_families", "stopping", "check_gpu", "two_ranks", "deleting", "episodes")
 
 
 def pytest_collection_modifyitems(items):

@@ -13,7 +13,8 @@ import pytest
 from support import ROOT
 
 LAUNCHERS = sorted({*ROOT.glob("scripts/[!_]*.sh"), *ROOT.glob("examples/*.sh")} - {ROOT / "scripts/test.sh"})
-PROGRAMS = [ROOT / "lora_grpo/cli/launch.py", ROOT / "scripts/check_gpu.py", *ROOT.glob("examples/*.py")]
+PROGRAMS = [ROOT / name for name in ("train_colocate.py", "lora_grpo/cli/launch.py", "scripts/check_gpu.py")]
+PROGRAMS += ROOT.glob("examples/*.py")
 PIP = next(Path(ensurepip.__file__).with_name("_bundled").glob("pip-*.whl"), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PIP, reason="this Python brings no wheel of pip")]
 
