@@ -5,7 +5,7 @@ source "$(dirname "$0")/_venv.sh"
 cd "$ROOT"
 
 unset PYTHONDONTWRITEBYTECODE  # Python compiles what the tests import, which is a small part of what pip would
-oldest() {  # the low end of the supported range, for tests/test_range.py
+oldest() {  # the low end of the supported range, for tests/scripts/test_range.py
   cmp -s tests/oldest.txt .venv/oldest/installed.txt && return
   "$PYTHON" -m venv --without-pip .venv/oldest &&
     .venv/bin/python -m pip --python .venv/oldest/bin/python install --quiet --no-compile -r tests/oldest.txt &&
