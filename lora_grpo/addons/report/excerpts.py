@@ -54,7 +54,7 @@ def in_turns(*lists: Sequence[T]) -> Iterator[T]:
 
 
 @dataclass
-class Outline:
+class GroupOutline:
     """What a group is chosen by."""
 
     place: LoggedGroup
@@ -64,14 +64,14 @@ class Outline:
     has_error: bool
 
     @classmethod
-    def of(cls, group: LoggedGroup) -> Outline:
+    def of(cls, group: LoggedGroup) -> GroupOutline:
         rewards = [reply["reward"] for reply in group.replies if reply["reward"] is not None] or [0.0]
         has_error = any(reply.get("error") or reply["reward"] is None for reply in group.replies)
         name = str(group.first.get("set", ""))
         return cls(group.place(), name, fmean(rewards), max(rewards) - min(rewards), has_error)
 
 
-def telling_first(outlines: Sequence[Outline]) -> list[LoggedGroup]:
+def telling_first(outlines: Sequence[GroupOutline]) -> list[LoggedGroup]:
     """In turns: the group whose rewards differ most, the worst, one with a failure, and the best."""
     by_mean = sorted(outlines, key=lambda outline: outline.mean)
     by_spread = sorted((outline for outline in outlines if outline.spread), key=lambda outline: -outline.spread)

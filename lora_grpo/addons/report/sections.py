@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from lora_grpo.addons.report import curves, excerpts, runs, scores, suspects
-from lora_grpo.addons.report.excerpts import Excerpts, Json, Outline
+from lora_grpo.addons.report.excerpts import Excerpts, GroupOutline, Json
 from lora_grpo.addons.report.runs import LoggedRun
 from lora_grpo.addons.report.scores import Difference, ScoredSet, counted
 from lora_grpo.logs.trajectories import shortened
@@ -87,7 +87,7 @@ def _steps(
         for group in runs.scan(file):
             searches[None if kind == "training" else str(group.first.get("set", ""))].add(step, group)
             if step in wanted:
-                outline = Outline.of(group)
+                outline = GroupOutline.of(group)
                 outlines[outline.set].append(outline)
         if not outlines:
             continue
