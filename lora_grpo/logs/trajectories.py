@@ -82,15 +82,13 @@ def _thumbnail(content: bytes) -> bytes:
     """A small JPEG, upright and on white, as the model sees the image."""
     from PIL import Image, ImageOps  # only now, since a text run needs no Pillow
 
+    from lora_grpo.pixels import on_white, rgba
+
     with Image.open(io.BytesIO(content)) as file:
         file.draft(None, (_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))  # a JPEG then decodes at a fraction of its size
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
-        image = image.point(lambda value: value / 256)
-    image = image.convert("RGBA")
+        image = rgba(ImageOps.exif_transpose(file))
     image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    on_white.convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    on_white(image).save(jpeg := io.BytesIO(), "JPEG", quality=80)
     return jpeg.getvalue()
 
 

@@ -21,6 +21,7 @@ from lora_grpo.addons.vision import pictures
 from lora_grpo.errors import RunError, notice
 from lora_grpo.model.segments import Segment
 from lora_grpo.model.tree import Tree
+from lora_grpo.pixels import on_white, rgba
 from lora_grpo.records import Source, image_bytes
 
 _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -85,9 +86,7 @@ class Vision:
                 image = ImageOps.exif_transpose(file)
         except OSError as error:
             raise RunError(f"cannot decode {source if isinstance(source, Path) else 'an image'}: {error}") from error
-        if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
-            image = image.point(lambda value: value / 256)
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        image = on_white(rgba(image))
         return image.resize(self._capped(*image.size), Image.Resampling.BICUBIC)
 
     def _capped(self, width: int, height: int) -> tuple[int, int]:
