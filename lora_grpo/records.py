@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+Message = dict[str, Any]  # of a chat, in OpenAI's shape
 Source = bytes | Path | str  # of an image: a file's content, its path, or a data: URL
 
 

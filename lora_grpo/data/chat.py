@@ -20,10 +20,11 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from lora_grpo.data import repairs
-from lora_grpo.data.repairs import THOUGHT, Message, Outline
+from lora_grpo.data.repairs import THOUGHT, Outline
 from lora_grpo.errors import RunError, first_line
 from lora_grpo.grading.thinking import MARKUPS, THINK, ThinkingMarkup
 from lora_grpo.model.hooks import Images
+from lora_grpo.records import Message
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:

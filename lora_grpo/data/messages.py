@@ -14,7 +14,8 @@ from typing import Any
 
 from lora_grpo.data import cells
 from lora_grpo.data.chat import CUT, IMAGE, THOUGHT_NAMES
-from lora_grpo.data.repairs import THOUGHT, Message
+from lora_grpo.data.repairs import THOUGHT
+from lora_grpo.records import Message
 
 _CALL_ROLES = ("function_call", "tool_call")  # the content of such a turn is its call
 _ROLES = {

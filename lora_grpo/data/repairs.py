@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from lora_grpo.errors import first_line
+from lora_grpo.records import Message
 
-Message = dict[str, Any]
 Repair = Callable[[Sequence[Message]], list[Message]]
 Write = Callable[[Sequence[Message], Sequence[Any], bool], str]  # (a chat, its tools, whether a reply is to follow)
 

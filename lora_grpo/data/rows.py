@@ -19,9 +19,8 @@ from lora_grpo.data.chat import IMAGE, Chat
 from lora_grpo.data.columns import Columns, PromptTemplate
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.golds import Gold
-from lora_grpo.data.repairs import Message
 from lora_grpo.errors import RunError
-from lora_grpo.records import Prompt, Source
+from lora_grpo.records import Message, Prompt, Source
 from lora_grpo.text import read_text
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from transformers.utils.chat_parsing import parse_response
 from lora_grpo.errors import first_line
 from lora_grpo.grading import thinking
 from lora_grpo.grading.thinking import ThinkingMarkup
+from lora_grpo.records import Message
 
 Schema = dict[str, Any]
-Message = dict[str, Any]
 
 _MOST_DEPTH = 50  # a model that repeats `[` must not overflow the stack of whatever copies or saves its call
 _JSON = json.JSONDecoder(strict=False)  # models write real newlines in strings

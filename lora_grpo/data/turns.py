@@ -19,10 +19,10 @@ from jinja2 import TemplateError
 from lora_grpo.data import tool_calls
 from lora_grpo.data.chat import CUT, Chat, no_place_for, with_cut
 from lora_grpo.data.repairs import THOUGHT
-from lora_grpo.data.tool_calls import Call, Message, ParsedMessage, Schema
+from lora_grpo.data.tool_calls import Call, ParsedMessage, Schema
 from lora_grpo.errors import RunError, first_line
 from lora_grpo.grading.thinking import MARKUPS, THINK, THINKING, conclusion
-from lora_grpo.records import Prompt
+from lora_grpo.records import Message, Prompt
 
 _MARK = "Kx4endOfTurn9"
 _ANSWER = "Kx4answer9"

@@ -19,8 +19,8 @@ from lora_grpo.addons.agents.hosted import KEY_PREFIX
 from lora_grpo.addons.agents.openai_api import ApiError, Body
 from lora_grpo.addons.agents.tree import Answer, ChatRequest, ContextOverflow
 from lora_grpo.data import limits
-from lora_grpo.data.tool_calls import Message
 from lora_grpo.errors import first_line
+from lora_grpo.records import Message
 
 _MOST_BYTES = 32 * 2**20  # of a request; images take most
 _SOCKETS = 16384  # an episode may have several calls under way

@@ -15,7 +15,8 @@ from typing import Any
 from lora_grpo.addons.agents.tree import Answer, ChatRequest, Tokens
 from lora_grpo.data import messages as chats
 from lora_grpo.data.chat import IMAGE
-from lora_grpo.data.tool_calls import Message, Schema
+from lora_grpo.data.tool_calls import Schema
+from lora_grpo.records import Message
 
 Body = dict[str, Any]
 

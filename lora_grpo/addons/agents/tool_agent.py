@@ -24,12 +24,12 @@ from lora_grpo.arithmetic import ARITHMETIC
 from lora_grpo.data import preview
 from lora_grpo.data.chat import Chat
 from lora_grpo.data.dataset import Prompts
-from lora_grpo.data.tool_calls import Call, Message, Schema
+from lora_grpo.data.tool_calls import Call, Schema
 from lora_grpo.data.turns import TurnTemplate
 from lora_grpo.errors import RunError, first_line, notice
 from lora_grpo.logs.rollout_report import PATIENCE, RunWarnings
 from lora_grpo.model.loading import Base
-from lora_grpo.records import Group, Prompt, Reply, Request, Sampling
+from lora_grpo.records import Group, Message, Prompt, Reply, Request, Sampling
 from lora_grpo.workers.user_rewards import ScoreGroup, Weights
 from lora_grpo.workers.workers import Failed, Workers, name_of
 

@@ -13,9 +13,9 @@ from os.path import commonprefix
 from typing import Any
 
 from lora_grpo.data.chat import Chat
-from lora_grpo.data.tool_calls import Message, ParsedMessage, Schema
+from lora_grpo.data.tool_calls import ParsedMessage, Schema
 from lora_grpo.data.turns import TurnTemplate
-from lora_grpo.records import Prompt, Reply, Sampling, Turn
+from lora_grpo.records import Message, Prompt, Reply, Sampling, Turn
 
 _SHOWN = 60  # characters of a message that has changed
 

@@ -21,13 +21,12 @@ from lora_grpo.data.chat import IMAGE, THOUGHT_NAMES, Chat, with_image_marks
 from lora_grpo.data.columns import Columns
 from lora_grpo.data.datafiles import Table
 from lora_grpo.data.dataset import Prompts
-from lora_grpo.data.repairs import Message
 from lora_grpo.data.rows import RowParser
 from lora_grpo.data.screening import fits
 from lora_grpo.data.turns import TurnTemplate
 from lora_grpo.errors import RunError, notice
 from lora_grpo.model.loading import Base
-from lora_grpo.records import Group, Prompt, Reply
+from lora_grpo.records import Group, Message, Prompt, Reply
 
 if TYPE_CHECKING:
     from options import Options
