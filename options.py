@@ -39,7 +39,7 @@ _model, _lora, _data, _reward, _episodes, _sampling, _update, _engine, _output, 
 class Options:
     """Train a LoRA adapter with GRPO. With no flags: SmolLM2-135M on a built-in arithmetic task."""
 
-    pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
+    pretrain: str = _model("HuggingFaceTB/SmolLM2-135M-Instruct", "the base model: a Hub name or a folder")
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = _model(
         "auto", "auto is bf16 where the hardware has it, else fp16 on a GPU if the model bears it, else fp32"
     )
@@ -64,7 +64,10 @@ class Options:
     )
     freeze_prefix: bool = _lora(False, "keep the vision tower frozen, which it always is")
 
-    prompt_data: Any = _data(ARITHMETIC, "files, folders, Hub NAME[:CONFIG]s or the built-in task, by commas")
+    prompt_data: Any = _data(
+        ARITHMETIC,
+        "the training data: a CSV, JSONL or Parquet file, a folder, or a Hub NAME[:CONFIG]; several by commas",
+    )
     prompt_split: str = _data("train", "split to train on")
     eval_data: tuple[Any, ...] = _data((), "evaluation sets (default: the prompt data)")
     eval_split: str = _data("test", "split to evaluate on")
@@ -90,6 +93,7 @@ class Options:
     limit_mm_image_per_prompt: int | None = _data(None, "drop prompts with more images than this", at_least=0)
     max_pixels: int | None = _data(None, "the model sees at most this many pixels of an image", at_least=4096)
     no_shuffle: bool = _data(False, "take the prompts in the order of the file")
+    curriculum: bool = _data(False, "favour the prompts whose past rewards promise a group that is not tied")
 
     rewards: tuple[Any, ...] = _reward(
         (),
@@ -110,27 +114,33 @@ class Options:
     agent: Any = _episodes("", "FILE.py:FUNCTION or MODULE:FUNCTION, which plays through our OpenAI endpoint")
     max_turns: int = _episodes(8, "most turns of the model in an episode", at_least=1)
 
-    rollout_batch_size: int = _sampling(8, "prompts a step, all ranks together", at_least=1)
-    n_samples_per_prompt: int = _sampling(8, "replies a prompt: the group that GRPO compares", at_least=1)
-    generate_max_len: int = _sampling(512, "most tokens a reply; 20 for the built-in task", at_least=1)
+    rollout_batch_size: int = _sampling(8, "prompts per step, all ranks together", at_least=1)
+    n_samples_per_prompt: int = _sampling(8, "replies per prompt: the group that GRPO compares", at_least=1)
+    generate_max_len: int = _sampling(512, "most tokens per reply; 20 for the built-in task", at_least=1)
     temperature: float = _sampling(1.0, "sampling temperature; log-probs use it too", above=0)
     top_p: float = _sampling(1.0, "nucleus sampling; the bias below 1 is not corrected", above=0, at_most=1)
     stop: tuple[str, ...] = _sampling((), "a turn also ends with the token that completes one of these texts")
     ignore_eos: bool = _sampling(False, "sample every training reply to full length, for benchmarks")
     dynamic_sampling: bool = _sampling(False, "replace groups whose rewards are tied, as DAPO does")
-    dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement a step", at_least=1)
+    dynamic_sampling_tries: int = _sampling(3, "most rounds of replacement per step", at_least=1)
 
     max_steps: int | None = _update(None, "stop after this many steps; 20 for the built-in task", at_least=1)
-    num_episodes: int | None = _update(None, "epochs over the data (default: 1, unless --max_steps)", at_least=1)
-    train_batch_size: int | None = _update(None, "replies an optimizer update (default: the step's)", at_least=1)
-    micro_train_batch_size: int | None = _update(None, "most replies a forward pass", at_least=1)
-    micro_train_tokens: int | None = _update(
-        None, f"most tokens a pass (default: {CPU_PASS} on a CPU, {GPU_PASS} on a GPU, or twice the prompt)", at_least=1
+    num_episodes: int | None = _update(
+        None, "counts epochs over the data, not episodes (default: 1, unless --max_steps)", at_least=1
     )
-    max_epochs: int = _update(1, "times that a step's replies are trained on", at_least=1)
-    actor_learning_rate: float = _update(1e-5, "AdamW's rate; 1e-4 for the built-in task", at_least=0)
+    train_batch_size: int | None = _update(None, "replies per optimizer update (default: all of a step)", at_least=1)
+    micro_train_batch_size: int | None = _update(None, "most replies per forward pass", at_least=1)
+    micro_train_tokens: int | None = _update(
+        None,
+        f"most tokens per pass (default: {CPU_PASS} on a CPU, {GPU_PASS} on a GPU, or twice the prompt)",
+        at_least=1,
+    )
+    max_epochs: int = _update(1, "not epochs over the data: how often a step's replies are trained on", at_least=1)
+    actor_learning_rate: float = _update(1e-5, "AdamW's learning rate; 1e-4 for the built-in task", at_least=0)
     lr_warmup_ratio: float = _update(0.0, "share of the steps over which the rate rises", at_least=0, at_most=1)
-    lr_scheduler: Literal["constant", "cosine"] = _update("constant", "the rate after warm-up")
+    lr_scheduler: Literal["constant", "cosine"] = _update(
+        "constant", "the learning rate's schedule after --lr_warmup_ratio"
+    )
     l2: float = _update(0.0, "AdamW's weight decay", at_least=0)
     max_norm: float = _update(1.0, "clip the gradient to this norm", above=0)
     eps_clip: float = _update(0.2, "PPO clips the ratio to 1 - this, and by default to 1 + this", above=0, below=1)
@@ -149,7 +159,7 @@ class Options:
     teacher: str = _update("", "distil from this model, or this PEFT adapter on the run's own base")
     teacher_coef: float = _update(1.0, "weight of the teacher's term in each token's advantage", above=0)
     old_from_engine: bool = _update(False, "take the old log-probs from the engine, which saves a pass")
-    use_gspo: bool = _update(False, "clip one ratio a reply, as in GSPO")
+    use_gspo: bool = _update(False, "clip one ratio per reply, as in GSPO")
     use_kl_loss: bool = _update(False, "add a KL penalty towards the policy of step 0")
     init_kl_coef: float = _update(0.01, "weight of that penalty", at_least=0)
     kl_estimator: Literal["k2", "k3"] = _update("k3", "estimator of that penalty")
@@ -176,7 +186,7 @@ class Options:
     load_checkpoint: bool = _output(False, "continue from the newest checkpoint, if any, with the run's options")
     save_trajectories: bool = _output(False, "write every reply to trajectories/step<N>.jsonl")
     eval_steps: int = _output(50, "evaluate at the start, every N steps and at the end; 0 never does", at_least=0)
-    eval_n_samples: int = _output(1, "replies a problem: one is greedy, several are sampled", at_least=1)
+    eval_n_samples: int = _output(1, "replies per held-out problem: one is greedy, several are sampled", at_least=1)
     use_wandb: bool | str = _output(False, "log to Weights & Biases too; offline, or an API key, may follow")
     wandb_project: str = _output("lora-grpo", "W&B project")
     wandb_run_name: str = _output("", "W&B run name")
@@ -325,8 +335,9 @@ class Options:
                 "--n_samples_per_prompt is 1, but must be at least 2, since rewards are compared within a group "
                 "(1 is for a --teacher without rewards)"
             )
-        if training and self.dynamic_sampling and self.teacher_alone:
-            raise RunError("with no --rewards every group is tied: drop --dynamic_sampling")
+        for flag in ("dynamic_sampling", "curriculum"):
+            if training and getattr(self, flag) and self.teacher_alone:
+                raise RunError(f"with no --rewards every group is tied: drop --{flag}")
         if self.mode != "sft" and replies % (self.train_batch_size or replies):
             raise RunError(
                 f"--train_batch_size {self.train_batch_size} must divide the step's {replies} replies "

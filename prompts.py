@@ -10,7 +10,7 @@ This file makes the choices, and `lora_grpo/data/` does the work. To change
     which rows come next          see `order`
 
 Start-up reads every row once, so a bad one stops the run before the model loads. Tokens are made only when a row is
-drawn. The order follows from the seed, so one number resumes it, on any count of ranks.
+drawn. The plain order follows from the seed, so one number resumes it, on any count of ranks.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ from lora_grpo.data import columns, datafiles, preview, sources
 from lora_grpo.data.chat import Chat
 from lora_grpo.data.columns import Columns, PromptTemplate
 from lora_grpo.data.datafiles import MissingSplit, Reader, Table
-from lora_grpo.data.dataset import Prompts
+from lora_grpo.data.dataset import Prompts, RowOrder
 from lora_grpo.data.rows import MultipleChoice, Needs, RowParser
 from lora_grpo.data.screening import Screened, WhyUnfit, screen, without_trained
 from lora_grpo.errors import RunError, notice
 from lora_grpo.imports import addon
 from lora_grpo.model.loading import Base
-from lora_grpo.records import Prompt
+from lora_grpo.records import Group, Prompt
 from options import Options
 
 if TYPE_CHECKING:
@@ -97,6 +97,10 @@ def load(opts: Options, base: Base, tools: Sequence[Any] = (), own_tasks: str = 
         sft.show_first(task.train)
         opts = replace(opts, eval_steps=opts.eval_steps if task.held_out else 0)
     elif own_tasks:
+        if opts.curriculum and opts.mode == "train":
+            raise RunError(
+                f"--curriculum needs --prompt_data, whose rows come again. {own_tasks} has new tasks each step."
+            )
         task = from_seeds(opts, chat, tools, own_tasks)
     else:
         task = from_data(opts, chat, tools)
@@ -296,18 +300,24 @@ def _evaluates(opts: Options) -> bool:
 # Which rows come next
 
 
-def order(train: Prompts, opts: Options, position: int = 0) -> Order:
-    """The training order, from `position` on. The rollout asks for it as `train.order(opts, position)`."""
-    shuffle = not opts.no_shuffle
-    if shares := sources.shares(opts):
-        rows = mixed(train.indices_by_source, shares, opts.seed, shuffle)
-    else:
-        rows = repeated(train.indices, opts.seed, shuffle)
-    return Order(rows, len(train.indices), opts.num_episodes, position)
+def order(train: Prompts, opts: Options, saved: dict[str, Any]) -> RowOrder:
+    """The training order, from a `saved` state on. The rollout asks for it as `train.order(opts, saved)`."""
+    shuffle, taken, shares = not opts.no_shuffle, saved.get("taken", 0), sources.shares(opts)
+    by_source = train.indices_by_source if shares else [train.indices]
+    rows = mixed(by_source, shares, opts.seed, shuffle) if shares else repeated(train.indices, opts.seed, shuffle)
+    plain = Order(rows, len(train.indices), opts.num_episodes, taken)
+    if not (opts.curriculum and opts.mode == "train"):
+        return plain
+    with addon("--curriculum"):
+        from lora_grpo.addons.curriculum import Curriculum
+    each = zip(by_source, streams(by_source, opts.seed, shuffle), strict=True)
+    first_epochs = [list(itertools.islice(stream, len(indices))) for indices, stream in each]
+    drawn = [round(share * taken) for share in shares or [1]]
+    return Curriculum(plain, first_epochs, drawn, saved.get("curriculum"))
 
 
 class Order:
-    """Batches out of an endless stream of rows. `position` counts those taken, and is all that a checkpoint holds."""
+    """Batches out of an endless stream of rows, whatever they score. `position` counts those taken."""
 
     def __init__(self, rows: Iterator[int], epoch_size: int, epochs: int | None, position: int = 0) -> None:
         self.position, self._epoch_size, self._epochs = position, epoch_size, epochs
@@ -322,6 +332,12 @@ class Order:
         self.position += len(batch)
         return batch
 
+    def record(self, groups: Sequence[Group]) -> None:
+        pass
+
+    def state(self) -> dict[str, Any]:
+        return {"taken": self.position}
+
 
 def repeated(indices: list[int], seed: int, shuffle: bool) -> Iterator[int]:
     """Every row, epoch after epoch."""
@@ -332,13 +348,16 @@ def repeated(indices: list[int], seed: int, shuffle: bool) -> Iterator[int]:
         yield from rows
 
 
+def streams(by_source: Sequence[list[int]], seed: int, shuffle: bool) -> list[Iterator[int]]:
+    # Seeds are below 2**32, so no two sources and no two runs share one.
+    return [repeated(rows, seed + number * 2**32, shuffle) for number, rows in enumerate(by_source)]
+
+
 def mixed(by_source: Sequence[list[int]], shares: Sequence[float], seed: int, shuffle: bool) -> Iterator[int]:
     """Each draw goes to the source that is furthest behind its share, so every batch has the shares to a row or two."""
-    # Seeds are below 2**32, so no two sources and no two runs share one.
-    streams = [repeated(rows, seed + number * 2**32, shuffle) for number, rows in enumerate(by_source)]
-    drawn = [0] * len(by_source)
+    rows, drawn = streams(by_source, seed, shuffle), [0] * len(by_source)
     for draws in itertools.count(1):
         behind = [share * draws - count for share, count in zip(shares, drawn, strict=True)]
         source = behind.index(max(behind))
         drawn[source] += 1
-        yield next(streams[source])
+        yield next(rows[source])

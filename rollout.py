@@ -121,7 +121,7 @@ class Rollout:
         self.weights = weights  # of the rewards in training
         self._steps = steps
         self._engine, self._prompts, self._scorer, self._episodes, self._opts = engine, prompts, scorer, episodes, opts
-        self._order = prompts.order(opts, position["taken"] if position else 0)
+        self._order = prompts.order(opts, position)
         self._owed: deque[list[int]] = deque(position["queued"] if position else ())  # rows that were sampled ahead
         self._queue: deque[PendingBatch] = deque()
         self.latest: list[Group] = []  # those scored since it was last cleared, for the log of a run that stops
@@ -153,6 +153,7 @@ class Rollout:
             sampled, seconds = groups + more, seconds + more_seconds
             groups = sorted(sampled, key=lambda group: group.tied)[: len(groups)]  # the untied ones first
 
+        self._order.record(sampled)
         metrics |= self._report.of(sampled)
         metrics |= self._episodes.report(sampled, self.weights, self._warnings)
         metrics |= self.spent("judge/")
@@ -177,7 +178,7 @@ class Rollout:
         """Where the data stands. Batches that were sampled ahead are sampled again after a resume."""
         queued = [*(batch.rows for batch in self._queue), *self._owed]
         return {
-            "taken": self._order.position,
+            **self._order.state(),
             "queued": queued,
             "ordering": self._prompts.ordering(self._opts),
         }

@@ -71,7 +71,7 @@ def test_what_needs_a_deleted_add_on_gets_one_message(model, llama, tmp_path):
     needs = [f"--mode {mode}" for mode in ("sft", "bench", "chat", "export", "report")]
     needs += [f"--teacher {llama}", f"--reward_pretrain {llama}", "--rewards judge --judge_url http://127.0.0.1:1/v1"]
     needs += [f"--{flag} {ROOT}/tests/clients.py:add" for flag in ("agent", "tools", "environment")]
-    needs += ["--load_in_4bit", f"--prompt_data {tmp_path}/d.csv", f"--prompt_data {choices}"]
+    needs += ["--curriculum", "--load_in_4bit", f"--prompt_data {tmp_path}/d.csv", f"--prompt_data {choices}"]
     needs += [f"--pretrain {model(family)}" for family in ("qwen2_5_vl", "qwen3_moe")]
     lines = [flags(llama, tmp_path / "run", "--max_steps 1")]
     lines += [flags(llama, tmp_path / ("run" if "export" in more else "new"), more) for more in needs]

@@ -7,10 +7,11 @@ from typing import Any
 from lora_grpo.arithmetic import ARITHMETIC
 
 _TRAINING = """rollout_batch_size n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos lora_dropout
-    no_shuffle prompt_data_probs save_steps max_ckpt_num save_best load_checkpoint eval_steps sync_interval"""
+    no_shuffle curriculum prompt_data_probs save_steps max_ckpt_num save_best load_checkpoint eval_steps
+    sync_interval"""
 OF_RL = """n_samples_per_prompt dynamic_sampling dynamic_sampling_tries ignore_eos train_batch_size max_epochs eps_clip
     eps_clip_high advantage_estimator loss_agg_mode policy_loss mask_truncated entropy_coef old_from_engine use_gspo
-    use_kl_loss init_kl_coef kl_estimator sync_interval temperature"""
+    use_kl_loss init_kl_coef kl_estimator sync_interval temperature curriculum"""
 _BENCH_TOO = "teacher micro_train_tokens micro_train_batch_size"  # a teacher scores the held-out replies
 _NOT_IN_CHAT = "rewards reward_pretrain judge_url judge_model judge_prompt environment agent"
 _EVALUATION = "eval_data eval_split eval_n_samples max_eval_samples"
@@ -76,6 +77,7 @@ def _needs(opts: Any) -> list[tuple[str, bool, str]]:
         ("judge in --rewards", not opts.has_reward("judge"), "judge_url judge_model judge_prompt"),
         ("--overlong_buffer", not opts.overlong_buffer, "overlong_buffer_len"),
         ("--dynamic_sampling", not opts.dynamic_sampling, "dynamic_sampling_tries"),
+        ("--num_episodes above 1", opts.num_episodes == 1 and not opts.prompt_data_probs, "curriculum"),
         ("--use_wandb", not opts.use_wandb, "wandb_project wandb_run_name"),
         ("--eval_steps above 0", training and not opts.eval_steps, f"{_EVALUATION} save_best"),
         (

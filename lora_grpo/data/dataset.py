@@ -20,7 +20,7 @@ from lora_grpo.data import sources
 from lora_grpo.data.chat import CUT, with_image_marks
 from lora_grpo.data.rows import RowParser
 from lora_grpo.data.screening import Screened
-from lora_grpo.records import Prompt
+from lora_grpo.records import Group, Prompt
 
 if TYPE_CHECKING:
     from options import Options
@@ -29,13 +29,17 @@ if TYPE_CHECKING:
 class RowOrder(Protocol):
     """Which rows come next. The top-level `prompts.order` makes one."""
 
-    position: int  # what a checkpoint holds of it
-
     def take(self, count: int) -> list[int]:
         """The indices of at most `count` rows; none once the prompts have run out."""
 
+    def record(self, groups: Sequence[Group]) -> None:
+        """Hear how a step's groups scored. Every rank's order is told of all groups."""
 
-MakeOrder = Callable[["Prompts", "Options", int], RowOrder]
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds of it, as JSON that later steps leave unchanged."""
+
+
+MakeOrder = Callable[["Prompts", "Options", dict[str, Any]], RowOrder]
 
 
 class Prompts:
@@ -81,9 +85,9 @@ class Prompts:
             ids, text = bare_ids, text.replace(CUT, "")
         return replace(prompt, text=text, ids=ids, bare_ids=bare_ids, messages=messages)
 
-    def order(self, opts: Options, position: int = 0) -> RowOrder:
-        """The training order, from `position` on."""
-        return self._make_order(self, opts, position)
+    def order(self, opts: Options, saved: dict[str, Any] | None = None) -> RowOrder:
+        """The training order, from a `saved` state on."""
+        return self._make_order(self, opts, saved or {})
 
     def ordering(self, opts: Options) -> dict[str, Any]:
         """All that a saved position in these prompts depends on. A resume is refused if any of it has changed."""

@@ -60,6 +60,9 @@ def _progress(run: LoggedRun) -> list[str]:
     """What the run learns from, at its start and at its end."""
     lines = []
     for tag, name in _LEARNED.items():
+        if tag == "rollout/reward" and run.options.get("curriculum"):
+            lines.append("Training reward is not summed up, since --curriculum chooses prompts by it")
+            continue
         values = [row[tag] for row in run.metrics if row["step"] and isinstance(row.get(tag), int | float)]
         if len(values) == 1:
             lines.append(f"Training {name}: {values[0]:.3f} in its one step")
