@@ -9,6 +9,13 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from lora_grpo.cli import peers, values
 from lora_grpo.errors import RunError
 
+# --help opens with these. Every other flag stands under its option's own group.
+_FIRST = {
+    "the flags that most runs need": """pretrain prompt_data eval_holdout rewards lora_rank actor_learning_rate
+        rollout_batch_size n_samples_per_prompt generate_max_len max_steps save_path mode""",
+    "two names from LightRFT that mislead": "num_episodes max_epochs",
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -28,18 +35,33 @@ def flags(options: Sequence[Field[Any]], about: str | None, argv: Sequence[str] 
     return vars(namespace)
 
 
+def sections(options: Sequence[Field[Any]]) -> dict[str, list[Field[Any]]]:
+    """The options under their titles, in the order of --help."""
+    left = {option.name: option for option in options}
+    found = {title: [left.pop(name) for name in names.split() if name in left] for title, names in _FIRST.items()}
+    for option in left.values():
+        found.setdefault(option.metadata["group"], []).append(option)
+    return found
+
+
 def _parser(options: Sequence[Field[Any]], about: str | None) -> _Parser:
     """It only collects text: `Options.given` converts and checks the values."""
     parser = _Parser(
-        usage="%(prog)s [flags]", description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        usage="%(prog)s [flags]",
+        description=about,
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument(
+    groups = {}
+    for title, section in sections(options).items():
+        groups[title] = parser.add_argument_group(title)
+        for option in section:
+            groups[title].add_argument(f"--{option.name}", **argument(option))
+    groups["mode"].add_argument(
         "--config", metavar="FILE", help="options in YAML or JSON, such as a run's options.json; flags override them"
     )
-    titles = dict.fromkeys(option.metadata["group"] for option in options)
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for option in options:
-        groups[option.metadata["group"]].add_argument(f"--{option.name}", **_argument(option))
+    groups["mode"].add_argument("-h", "--help", action="help", help="show this list")
     groups["model"].add_argument(
         "--bf16", dest="dtype", nargs="?", const="bf16", type=_bf16, metavar="false", help="--dtype bf16"
     )
@@ -55,7 +77,8 @@ def _bf16(text: str) -> str:
     return "bf16" if text == "bf16" or values.switch("bf16", text) else "fp32"
 
 
-def _argument(option: Field[Any]) -> dict[str, Any]:
+def argument(option: Field[Any]) -> dict[str, Any]:
+    """What argparse is told of an option."""
     kind, text, default = option.type, option.metadata["help"], option.default
     if default is False:
         return {"nargs": "?", "const": True, "metavar": "false", "help": text}
