@@ -1,7 +1,7 @@
 """Checkpoints: finding, reading, writing and resuming them.
 
 A checkpoint is a plain PEFT adapter with its tokenizer, and beside it what resuming needs. Tensors are stored whole,
-so any rank count can resume. docs/checkpoints.md has the format.
+so any rank count can resume. docs/reference/checkpoints.md has the format.
 
 What is unusual is when it is made. After every step the ranks start a snapshot, which reaches rank 0 in the
 background. Rank 0 can then write it alone: on schedule, or when the run is stopped and the others are stuck or dead.

@@ -4,7 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/../scripts/_venv.sh"
 
 set_up_if_needed openai
-# JUDGE_URL names any OpenAI-compatible server. Without it, SGLang serves a small model on the CPU (docs/engines.md).
+# JUDGE_URL names any OpenAI-compatible server. Without it, SGLang serves a small model on the CPU (docs/reference/engines.md).
 if [ -z "${JUDGE_URL:-}" ]; then
   JUDGE_URL=http://127.0.0.1:${PORT:=30000}/v1
   mkdir -p runs
@@ -16,7 +16,7 @@ if [ -z "${JUDGE_URL:-}" ]; then
   until grep -qs 'ready to roll' runs/judge.log; do
     if ! kill -0 $! 2>/dev/null; then
       tail -n 3 runs/judge.log >&2
-      echo "error: the judge did not start. Install SGLang (docs/engines.md), or set JUDGE_URL." >&2
+      echo "error: the judge did not start. Install SGLang (docs/reference/engines.md), or set JUDGE_URL." >&2
       exit 1
     fi
     sleep 1

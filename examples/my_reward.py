@@ -1,6 +1,6 @@
 """A reward of your own: --rewards accuracy=0.9 examples/my_reward.py:score=0.1
 
-Functions that were written for TRL or verl run as they are: see docs/rewards.md.
+Functions that were written for TRL or verl run as they are: see docs/reference/rewards.md.
 """
 
 import re

@@ -3,7 +3,7 @@
     pip install trl matplotlib
     python scripts/benchmark.py [WORK ...] [--gsm8k FOLDER] [--geo3k FOLDER] [--beside COMMIT]
 
-Each side runs in a process of its own, one after the other. docs/performance.md has the method.
+Each side runs in a process of its own, one after the other. docs/reference/performance.md has the method.
 """
 
 import argparse

@@ -1,7 +1,8 @@
 """Count what one rank does in one step of the 7B launcher, with no GPU: python scripts/count_7b.py
 
 The real trainer, FSDP2 and adapter sync run as rank 0 of 8, on tensors that have shapes and no values, and take
-the branches that they take on CUDA. Sampling and the vision tower are left out. docs/performance.md has the counts.
+the branches that they take on CUDA. Sampling and the vision tower are left out.
+docs/reference/performance.md has the counts.
 """
 
 import random

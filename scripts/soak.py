@@ -2,7 +2,7 @@
 
     python scripts/soak.py [--hits 30] [--engine builtin|sglang] [--seed 0]
 
-It builds its own tiny model, so it needs no network. docs/checkpoints.md says what is promised.
+It builds its own tiny model, so it needs no network. docs/reference/checkpoints.md says what is promised.
 """
 
 import argparse

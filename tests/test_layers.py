@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# As docs/changing.md shows them, from the top. The package's loose files lie below all of these.
+# As docs/how_it_works.md shows them, from the top. The package's loose files lie below all of these.
 LAYERS = ["addons", "logs", "runtime", "engines", "data", "grading", "workers", "model", "cli"]
 ADDONS = "lora_grpo.addons."
 FILES = {

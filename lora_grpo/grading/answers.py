@@ -1,6 +1,6 @@
 """Find the one answer that a reply gives. `equality` decides whether it equals the gold answer.
 
-Exactly one answer is read, so that a reply gains nothing by listing several. docs/rewards.md has the rules.
+Exactly one answer is read, so that a reply gains nothing by listing several. docs/reference/rewards.md has the rules.
 A whole reply is only ever searched for markers, in linear time. Every other pattern sees `LONGEST` characters.
 """
 

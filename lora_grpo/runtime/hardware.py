@@ -83,7 +83,7 @@ def check_gpu_is_usable() -> None:
             cause += f", and says: {first_line(error)}"
     raise RunError(
         f"nvidia-smi sees a GPU ({gpus[0]}) that torch cannot use: {cause.rstrip('.')}. Install a torch that fits "
-        "the driver (see docs/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        "the driver (see docs/reference/engines.md), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
     )
 
 

@@ -2,7 +2,7 @@
 
 Most of this is about names. The user's files may be called what ours are (`rewards.py`), what a library is
 (`math_verify.py`), or what those in another of their folders are (`utils.py`). Libraries keep their names. A file whose
-name is taken is imported through an alias of its folder. docs/rewards.md, "Your files' names", has what users see.
+name is taken is imported through an alias of its folder. docs/reference/rewards.md has what users see.
 """
 
 import functools

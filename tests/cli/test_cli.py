@@ -35,6 +35,14 @@ def test_help_lists_every_flag_and_imports_nothing_heavy():
     assert not re.findall(r"\| +(torch|transformers|datasets|numpy|PIL|yaml|psutil)$", result.stderr, re.M)
 
 
+def test_help_opens_with_a_dozen_flags_and_the_names_that_mislead(capsys):
+    with pytest.raises(SystemExit):
+        Options.parse(["--help"])
+    _, _, common, misleading, *_ = capsys.readouterr().out.split("\n\n")
+    assert len(re.findall(r"(?m)^  --", common)) == 12 and "--prompt_data" in common
+    assert re.findall(r"(?m)^  (--\w+)", misleading) == ["--num_episodes", "--max_epochs"]
+
+
 def test_the_wheel_holds_every_module():
     packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
     assert sorted(packaged) == sorted(file.stem for file in ROOT.glob("*.py"))
@@ -120,7 +128,7 @@ def test_a_run_writes_what_the_docs_promise(llama, tmp_path):
     }
     promised = {f"{area}/{tag}" for area, names in tags.items() for tag in names.split()}
     assert set(metrics(out)[1]) == {"step"} | promised
-    page = (ROOT / "docs/options.md").read_text()
+    page = (ROOT / "docs/reference/files.md").read_text()
     assert [name for name in (*promised, *replies(out, 1)[0]) if f"`{name}`" not in page] == ["rollout/reward_score"]
     assert [row["step"] for row in metrics(out) if "eval/arithmetic/accuracy/mean@1" in row] == [0, 2, 3]
     saved = json.loads((out / "options.json").read_text())
@@ -269,7 +277,7 @@ def blocks(page):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_is_read_as_typed_and_flags_override_it(tmp_path, encoding):
     more = "system_prompt: No\nwandb_run_name: 010\ninit_lora_weights: false\nprompt_data: [é, b]\nlora_alpha: null\n"
-    (tmp_path / "c.yaml").write_text(blocks("options.md")[0] + more, encoding, newline="\r\n")
+    (tmp_path / "c.yaml").write_text(blocks("reference/options.md")[0] + more, encoding, newline="\r\n")
     line = """--lora_rank 8 --actor_learning_rate 1e-5 --rewards accuracy=0.9 format=0.1 --system_prompt No
         --wandb_run_name 010 --init_lora_weights false --prompt_data é,b"""
     wanted = Options.parse([*line.split(), "--chat_template_kwargs", '{"enable_thinking": false}'])
@@ -323,7 +331,7 @@ def as_a_user(folder, *command):
 
 
 def migration(model):
-    return [block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)) for block in blocks("migrating.md")]
+    return [block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)) for block in blocks("migrating.md")[1:]]
 
 
 @pytest.mark.slow

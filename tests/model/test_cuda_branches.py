@@ -271,5 +271,5 @@ def test_attentions_memory_follows_the_tokens_behind_a_long_prefix(device, monke
         output = tree.attend(0, *inputs, Rule(0.1))
         forward_calls = len(calls)
         output.sum().backward()
-    a_tokens_activations = 4 * (4 * 18944 + 12 * 3584)  # in one layer, as docs/machines.md counts them
+    a_tokens_activations = 4 * (4 * 18944 + 12 * 3584)  # in one layer
     assert memory.peak < a_tokens_activations * tree.size and forward_calls <= 4

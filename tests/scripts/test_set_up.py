@@ -105,7 +105,7 @@ def test_every_launcher_sets_up_first_also_after_an_install_that_was_cut_short(c
 
 def test_an_environment_of_ones_own_gets_no_install(clone):
     clone.install("torch", "1")
-    assert "Install SGLang (docs/engines.md), or set JUDGE_URL" in clone.run("examples/judge.sh", status=1)
+    assert "Install SGLang (docs/reference/engines.md), or set JUDGE_URL" in clone.run("examples/judge.sh", status=1)
     clone.env["JUDGE_URL"] = "http://127.0.0.1:1/v1"
     for script in LAUNCHERS:
         if script.name != "quickstart.sh":

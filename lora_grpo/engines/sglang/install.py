@@ -26,10 +26,10 @@ def why_unusable(model_type: str) -> str:
     on_gpu = ranks.device().type == "cuda"
     spec = importlib.util.find_spec("sglang")
     if not (spec and spec.origin):
-        return "SGLang is not installed (see docs/engines.md)"
+        return "SGLang is not installed (see docs/reference/engines.md)"
     needed = _NEEDED + _NEEDED_ON_GPU if on_gpu else _NEEDED
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        return f"SGLang is installed without {', '.join(missing)} (see docs/engines.md)"
+        return f"SGLang is installed without {', '.join(missing)} (see docs/reference/engines.md)"
     if not on_gpu and model_type.startswith(_GPU_ONLY):
         return f"SGLang needs a GPU for {model_type}"
     return ""

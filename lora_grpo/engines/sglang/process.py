@@ -43,10 +43,10 @@ _TAIL_LINES = 25
 # What the log shows, and what that means. The first that matches is told.
 _CAUSES = {
     r"driver on your system is too old|driver version is insufficient": (
-        "the NVIDIA driver is too old for this CUDA (see docs/engines.md)"
+        "the NVIDIA driver is too old for this CUDA (see docs/reference/engines.md)"
     ),
     r"(\S+): cannot open shared object file": "the library {0} is missing: add its folder to LD_LIBRARY_PATH",
-    r"version .(GLIBC\w*_[\d.]+). not found": "this system's C library lacks {0} (see docs/engines.md)",
+    r"version .(GLIBC\w*_[\d.]+). not found": "this system's C library lacks {0} (see docs/reference/engines.md)",
     r"no kernel image is available": "SGLang's kernels were not built for this GPU: use --engine_type builtin",
     r"Could not find nvcc|nvcc: (?:not found|No such)|nvcc fatal": (
         "no nvcc that fits torch's CUDA was found: set CUDA_HOME to such a toolkit"
@@ -62,7 +62,7 @@ _CAUSES = {
     r"No space left on device|Bus error": "a disk or /dev/shm is full: in a container, raise --shm-size",
     r"is not divisible by|% \w*tp_size == 0": "the model cannot be split that way: lower --engine_tp_size",
     r"error: (unrecognized arguments.*|argument .*)": "it does not take its flags ({0}): check its version",
-    r"(?m)^ModuleNotFoundError: No module named '(\w+)": "the package {0} is missing (see docs/engines.md)",
+    r"(?m)^ModuleNotFoundError: No module named '(\w+)": "the package {0} is missing (see docs/reference/engines.md)",
 }
 
 
