@@ -24,7 +24,7 @@ from lora_grpo.records import Group
 _UNTIED, _TIED_AT_BEST, _TIED_BELOW = 1, 2, 3
 _OUTCOMES = 4
 _FADE = 1 - 1 / 40  # of a history's counts, with each of its groups, since the model changes
-_PRIOR_TIES = 8  # a history that ends in a tie begins with so many more, or a short run would spend itself finding out
+_PRIOR_TIES = 8  # ties that a history which ends in one starts with, so that few draws go to learning its low chance
 _LONGEST_WAIT = 5  # epochs
 
 
