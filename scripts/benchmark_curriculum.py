@@ -125,16 +125,18 @@ def main() -> None:
     print(f"With a million rows, the curriculum adds {1000 * _cost_of_a_million_rows():.0f} ms to a step.", flush=True)
     rng = random.Random(0)
     short, middling, hopeless = _rows(2, 72, rng), _rows(4, 400, rng), _rows(8, 48, rng)
-    warm_up = {"mode": "sft", "prompt_data": short + middling[200:272], "lora_rank": 16, "actor_learning_rate": 5e-4}
     easy = [_row(digit * length) for digit in "123456789" for length in range(1, 5)]
-    task = {"prompt_data": easy + middling[:16] + hopeless[:44], "eval_data": [middling[272:]], "max_steps": 1000}
+    warm_up: dict[str, Any] = {"mode": "sft", "prompt_data": short + middling[200:272], "lora_rank": 16}
+    warm_up |= _FLAGS | {"actor_learning_rate": 5e-4, "max_steps": 22, "eval_steps": 0}
+    task: dict[str, Any] = {"prompt_data": easy + middling[:16] + hopeless[:44], "eval_data": [middling[272:]]}
+    task |= _FLAGS | {"actor_learning_rate": 5e-5, "max_steps": 1000}
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stdout(io.StringIO()):
-            warm = train(Options.given(**_FLAGS, **warm_up, max_steps=22, eval_steps=0, save_path=f"{folder}/warm"))
-        flags = _FLAGS | task | {"pretrained_lora_path": str(warm.adapter), "actor_learning_rate": 5e-5}
+            warm = train(Options.given(**warm_up, save_path=f"{folder}/warm"))
+        task["pretrained_lora_path"] = str(warm.adapter)
         for seed, way in itertools.product(asked.seeds, asked.ways):
             with contextlib.redirect_stdout(io.StringIO()):
-                opts = Options.given(**flags | _WAYS[way], seed=seed, save_path=f"{folder}/{way}{seed}")
+                opts = Options.given(**task | _WAYS[way], seed=seed, save_path=f"{folder}/{way}{seed}")
                 points = _curve(opts, screens=way == "screening")
             print(f"{way}, seed {seed}: {_summary(points)}", flush=True)
 
