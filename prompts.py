@@ -302,18 +302,22 @@ def _evaluates(opts: Options) -> bool:
 
 def order(train: Prompts, opts: Options, saved: dict[str, Any]) -> RowOrder:
     """The training order, from a `saved` state on. The rollout asks for it as `train.order(opts, saved)`."""
-    shuffle, taken, shares = not opts.no_shuffle, saved.get("taken", 0), sources.shares(opts)
-    by_source = train.indices_by_source if shares else [train.indices]
-    rows = mixed(by_source, shares, opts.seed, shuffle) if shares else repeated(train.indices, opts.seed, shuffle)
+    shuffle, taken = not opts.no_shuffle, saved.get("taken", 0)
+    if shares := sources.shares(opts):
+        rows = mixed(train.indices_by_source, shares, opts.seed, shuffle)
+    else:
+        rows = repeated(train.indices, opts.seed, shuffle)
     plain = Order(rows, len(train.indices), opts.num_episodes, taken)
     if not (opts.curriculum and opts.mode == "train"):
         return plain
+
     with addon("--curriculum"):
         from lora_grpo.addons.curriculum import Curriculum
+    by_source = train.indices_by_source if shares else [train.indices]  # without shares, all rows compete
     each = zip(by_source, streams(by_source, opts.seed, shuffle), strict=True)
     first_epochs = [list(itertools.islice(stream, len(indices))) for indices, stream in each]
     drawn = [round(share * taken) for share in shares or [1]]
-    return Curriculum(plain, first_epochs, drawn, saved.get("curriculum"))
+    return Curriculum(plain, first_epochs, drawn, saved)
 
 
 class Order:
@@ -349,6 +353,7 @@ def repeated(indices: list[int], seed: int, shuffle: bool) -> Iterator[int]:
 
 
 def streams(by_source: Sequence[list[int]], seed: int, shuffle: bool) -> list[Iterator[int]]:
+    """Each source's rows, epoch after epoch."""
     # Seeds are below 2**32, so no two sources and no two runs share one.
     return [repeated(rows, seed + number * 2**32, shuffle) for number, rows in enumerate(by_source)]
 

@@ -110,7 +110,7 @@ def _summary(points: list[_Point]) -> str:
 def _cost_of_a_million_rows() -> float:
     """Seconds for what the curriculum adds to a step of 128 prompts: a draw, and its state for the checkpoint."""
     rows = list(range(1_000_000))
-    order = Curriculum(Order(itertools.cycle(rows), len(rows), None), [rows], [0], None)
+    order = Curriculum(Order(itertools.cycle(rows), len(rows), None), [rows], [0], {})
     return timeit.timeit(lambda: (order.take(128), order.state()), number=20) / 20
 
 

@@ -62,7 +62,8 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
 def test_every_page_and_picture_can_be_reached_from_the_readme():
     reached = [ROOT / "README.md"]
     for page in reached:
-        reached += {file for file, _ in links(page)} - set(reached) if page.suffix == ".md" else []
+        if page.suffix == ".md":
+            reached += {file for file, _ in links(page)} - set(reached)
     assert {file for file in ROOT.glob("docs/**/*") if file.is_file()} <= set(reached)
 
 

@@ -24,7 +24,7 @@ from lora_grpo.records import Group
 _UNTIED, _TIED_AT_BEST, _TIED_BELOW = 1, 2, 3
 _OUTCOMES = 4
 _FADE = 1 - 1 / 40  # of a history's counts, with each of its groups, since the model changes
-_PRIOR_TIES = 8  # ties that a history which ends in one starts with, so that few draws go to learning its low chance
+_PRIOR_TIES = 8  # a prior for the histories that end in a tie, or a short run would spend its draws on them
 _LONGEST_WAIT = 5  # epochs
 
 
@@ -32,7 +32,7 @@ class Curriculum:
     """A `RowOrder`. The `plain` order still says how many rows a batch has, from which sources, and when they end."""
 
     def __init__(
-        self, plain: RowOrder, sources: Sequence[list[int]], drawn: Sequence[int], saved: dict[str, Any] | None
+        self, plain: RowOrder, sources: Sequence[list[int]], drawn: Sequence[int], saved: dict[str, Any]
     ) -> None:
         """Each of the `sources` has its rows in the order of their first visits, and has had so many `drawn`."""
         self._plain = plain
@@ -42,23 +42,24 @@ class Curriculum:
         self._history = np.zeros(size, np.uint8)
         self._drawn_at = np.zeros(size, "<i4")  # counted in the draws from the row's source
         self._counts = np.zeros((_OUTCOMES**2, 2))  # by history: the tied and the untied groups that followed it
-        self._counts[np.arange(_OUTCOMES**2) % _OUTCOMES > _UNTIED, 0] = _PRIOR_TIES
+        ends_in_a_tie = np.arange(_OUTCOMES**2) % _OUTCOMES > _UNTIED
+        self._counts[ends_in_a_tie, 0] = _PRIOR_TIES
         self._best = -sys.float_info.max  # the run's highest reward; JSON has no infinity
         for number, rows in enumerate(sources):
             self._source_of[rows] = number
             # Below 0 is unseen. The row that is next in the plain order has waited longest.
             self._drawn_at[rows] = np.roll(np.arange(-len(rows), 0), drawn[number])
-        if saved:
-            self._history[:] = np.frombuffer(base64.b64decode(saved["history"]), self._history.dtype)
-            self._drawn_at[:] = np.frombuffer(base64.b64decode(saved["drawn_at"]), self._drawn_at.dtype)
-            self._counts[:], self._best = saved["counts"], saved["best"]
+        if ours := saved.get("curriculum"):  # the run may have begun without one
+            self._history[:] = np.frombuffer(base64.b64decode(ours["history"]), self._history.dtype)
+            self._drawn_at[:] = np.frombuffer(base64.b64decode(ours["drawn_at"]), self._drawn_at.dtype)
+            self._counts[:], self._best = ours["counts"], ours["best"]
 
     def take(self, count: int) -> list[int]:
-        wanted = np.bincount(self._source_of[self._plain.take(count)])
+        rows_per_source = np.bincount(self._source_of[self._plain.take(count)])
         batch: list[int] = []
-        for rows, share in zip(self._sources, wanted, strict=False):
-            if share:
-                batch += self._draw(rows, share)
+        for rows, wanted in zip(self._sources, rows_per_source, strict=False):
+            if wanted:
+                batch += self._draw(rows, wanted)
         return batch
 
     def record(self, groups: Sequence[Group]) -> None:
@@ -73,13 +74,13 @@ class Curriculum:
             self._history[group.prompt.index] = history % _OUTCOMES * _OUTCOMES + (tie if group.tied else _UNTIED)
 
     def state(self) -> dict[str, Any]:
-        saved = {
+        ours = {
             "history": base64.b64encode(self._history.tobytes()).decode(),
             "drawn_at": base64.b64encode(self._drawn_at.tobytes()).decode(),
             "counts": self._counts.tolist(),
             "best": self._best,
         }
-        return self._plain.state() | {"curriculum": saved}
+        return self._plain.state() | {"curriculum": ours}
 
     def _draw(self, rows: NDArray[np.int64], count: int) -> list[int]:
         """The most overdue of one source's `rows`. A source that has too few gives some twice."""
@@ -90,8 +91,8 @@ class Curriculum:
         waited = now - drawn_at
         comes_first = (drawn_at < 0) | (waited >= _LONGEST_WAIT * len(rows))
         priority = np.where(comes_first, 1, chance[self._history[rows]] ** 2) * waited
-        # Unlike `argpartition`, this settles equal priorities alike on every CPU.
         kept = min(count, len(rows))
+        # Unlike `argpartition`, this settles equal priorities alike on every CPU.
         highest = np.flatnonzero(priority >= np.partition(priority, -kept)[-kept])
         chosen = rows[highest[np.argsort(-priority[highest], kind="stable")[:kept]]]
         self._drawn_at[chosen] = now + np.arange(kept)
